@@ -1,0 +1,67 @@
+use std::fmt::{self, Display};
+
+use serde::{Deserialize, Serialize};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why Crabbox itself failed. A failing command is a result, not an error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ErrorKind {
+    Other,
+    Usage,
+    Unreachable,
+    Sync,
+    Workspace,
+    LinkLost,
+}
+
+impl ErrorKind {
+    pub fn exit_code(self) -> u8 {
+        match self {
+            Self::Other => 1,
+            Self::Usage => 2,
+            Self::Unreachable => 5,
+            Self::Sync => 6,
+            Self::Workspace => 7,
+            Self::LinkLost => 255,
+        }
+    }
+
+    pub fn error(self, cause: impl Display) -> Error {
+        Error { kind: self, cause: cause.to_string(), hint: None }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Error {
+    pub kind: ErrorKind,
+    pub cause: String,
+    /// The next step for the user.
+    pub hint: Option<String>,
+}
+
+impl Error {
+    pub fn hint(self, hint: impl Display) -> Self {
+        Self { hint: Some(hint.to_string()), ..self }
+    }
+}
+
+impl Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.cause)?;
+        self.hint.iter().try_for_each(|hint| write!(f, "\nhint: {hint}"))
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Turns a library's error into ours by saying what was being done.
+pub trait Context<T> {
+    fn context<D: Display>(self, kind: ErrorKind, doing: impl FnOnce() -> D) -> Result<T>;
+}
+
+impl<T, E: Display> Context<T> for Result<T, E> {
+    fn context<D: Display>(self, kind: ErrorKind, doing: impl FnOnce() -> D) -> Result<T> {
+        self.map_err(|cause| kind.error(format!("cannot {}: {cause}", doing())))
+    }
+}

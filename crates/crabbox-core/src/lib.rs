@@ -1,0 +1,9 @@
+//! What every part of Crabbox shares. Nothing here does I/O.
+
+mod error;
+pub mod id;
+pub mod settings;
+pub mod shell;
+pub mod units;
+
+pub use error::{Context, Error, ErrorKind, Result};

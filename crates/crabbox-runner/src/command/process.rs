@@ -1,0 +1,126 @@
+//! The process that becomes the user's command, and its streams.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::process::{self, Pid, WaitOptions};
+
+use super::{detach, login, terminal};
+use crate::wire::{Signal, Streams};
+
+/// After the command exits, something that it left behind may hold its output open for good.
+/// Reading stops after this much waiting, or this much more than a pipe can hold.
+const LINGER: Duration = Duration::from_millis(500);
+const LINGER_BYTES: usize = 16 << 20;
+const PIECE: usize = 256 << 10;
+
+/// A login shell that is starting up, or waiting for its script.
+pub(crate) struct Process {
+    pub leader: Pid,
+    channel: UnixStream,
+    pub stdin: Option<File>,
+    pub stdout: File,
+    pub stderr: Option<File>,
+}
+
+impl Process {
+    #[expect(clippy::zombie_processes, reason = "`wait` reaps every child, adopted ones too")]
+    pub fn spawn(run_id: &str, streams: Streams, read_login_files: bool) -> io::Result<Self> {
+        let mut command = Command::new("sh");
+        command.arg("-c").arg(OsStr::from_bytes(&login::launcher(read_login_files)));
+        detach(command.env("CRABBOX_RUN_ID", run_id));
+        let (stdin, stdout, stderr) = match streams {
+            Streams::Terminal(size) => {
+                let terminal = terminal::attach(&mut command, size)?;
+                (Some(terminal.try_clone()?), terminal, None)
+            }
+            Streams::Pipes { input } => {
+                let (stdin, stdout, stderr) = (io::pipe()?, io::pipe()?, io::pipe()?);
+                #[cfg(target_os = "linux")]
+                let _ = rustix::pipe::fcntl_setpipe_size(&stdout.0, PIECE);
+                command.stdin(if input { stdin.0.into() } else { Stdio::null() });
+                command.stdout(stdout.1).stderr(stderr.1);
+                let file = |end: OwnedFd| File::from(end);
+                (input.then(|| file(stdin.1.into())), file(stdout.0.into()), Some(file(stderr.0.into())))
+            }
+        };
+        let (channel, theirs) = UnixStream::pair()?;
+        let theirs = rustix::io::fcntl_dupfd_cloexec(theirs, 5)?;
+        let pass_channel = move || {
+            // SAFETY: in the child, whatever had these numbers was going to be closed by the exec.
+            let failed = [3, 4].iter().any(|&number| unsafe { libc::dup2(theirs.as_raw_fd(), number) } < 0);
+            if failed { Err(io::Error::last_os_error()) } else { Ok(()) }
+        };
+        // SAFETY: `dup2` is async-signal-safe.
+        let child = unsafe { command.pre_exec(pass_channel) }.spawn()?;
+        Ok(Self { leader: Pid::from_child(&child), channel, stdin, stdout, stderr })
+    }
+
+    /// Whether the shell got through the login files. They may exit, hang or become another shell.
+    pub fn is_ready(&mut self) -> bool {
+        let mut said = [0; login::READY.len()];
+        self.channel
+            .set_read_timeout(Some(login::PATIENCE))
+            .and_then(|()| self.channel.read_exact(&mut said))
+            .is_ok()
+    }
+
+    pub fn start(&mut self, script: &[u8]) -> io::Result<()> {
+        self.channel.write_all(&login::line(script))
+    }
+}
+
+pub(crate) fn signal_group(leader: Pid, signal: Signal) {
+    let signal = match signal {
+        Signal::Hangup => process::Signal::HUP,
+        Signal::Interrupt => process::Signal::INT,
+        Signal::Quit => process::Signal::QUIT,
+        Signal::Terminate => process::Signal::TERM,
+        Signal::Kill => process::Signal::KILL,
+    };
+    _ = process::kill_process_group(leader, signal);
+}
+
+/// Reaps children until `leader` exits, and returns its status as a shell would.
+pub(crate) fn wait(leader: Pid) -> io::Result<u8> {
+    loop {
+        match process::wait(WaitOptions::empty()) {
+            Ok(Some((pid, status))) if pid == leader => {
+                let by_signal = status.terminating_signal().map(|signal| 128 + signal);
+                return Ok(status.exit_status().or(by_signal).unwrap_or(255) as u8);
+            }
+            Ok(_) | Err(Errno::INTR) => {}
+            Err(error) => return Err(error.into()),
+        }
+    }
+}
+
+/// Hands on everything that the command writes to one stream.
+pub(crate) fn pump(mut stream: File, exited: &AtomicBool, deliver: impl Fn(&[u8])) {
+    let mut buffer = vec![0; PIECE];
+    let (mut waited, mut late_bytes) = (Duration::ZERO, 0);
+    while waited < LINGER && late_bytes < LINGER_BYTES {
+        let (late, start) = (exited.load(Ordering::Acquire), Instant::now());
+        let tick = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
+        let readable = poll(&mut [PollFd::from_borrowed_fd(stream.as_fd(), PollFlags::IN)], Some(&tick));
+        if late {
+            waited += start.elapsed();
+        }
+        if readable.is_ok_and(|count| count > 0) {
+            // A terminal reports its end as an error.
+            let Ok(length @ 1..) = stream.read(&mut buffer) else { return };
+            late_bytes += if late { length } else { 0 };
+            deliver(&buffer[..length]);
+        }
+    }
+}

@@ -1,0 +1,22 @@
+//! Writing Git's file formats, so that a workspace gets a repository without a `git` process.
+
+mod index;
+mod pack;
+
+pub use index::{IndexEntry, IndexRecipe, git_mode};
+pub(crate) use pack::write_pack;
+pub use pack::{pack_paths, zlib_stored};
+
+/// What an interrupted or unfinished Git command leaves in `.git`, and the next one would trip on.
+pub const LEFTOVERS: [&str; 10] = [
+    "index.lock",
+    "HEAD.lock",
+    "config.lock",
+    "MERGE_HEAD",
+    "CHERRY_PICK_HEAD",
+    "REVERT_HEAD",
+    "BISECT_LOG",
+    "rebase-apply",
+    "rebase-merge",
+    "sequencer",
+];

@@ -1,0 +1,159 @@
+//! Incoming files wait in a folder of their own, so that a broken transfer changes nothing.
+//!
+//! The stage has the workspace's layout. A new folder, however full, moves in with one rename.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::Path;
+
+use bstr::{BStr, BString, ByteSlice};
+use rustix::fs::{self, Mode, OFlags};
+use rustix::io::Errno;
+
+use crate::folder::{Access, Cursor, metadata_in, names_in, open_folder, remove_all, unless_missing};
+use crate::git::{IndexRecipe, pack_paths};
+use crate::tree::{Digester, Entry, Kind};
+use crate::wire::{Change, garbled};
+
+const LONGEST_LINK: u64 = 1 << 16;
+
+pub(crate) struct Stage {
+    cursor: Cursor,
+    incoming: Option<Incoming>,
+    /// How the tree will change.
+    pub edits: BTreeMap<BString, Option<Entry>>,
+    /// Stems and files.
+    pub packs: Vec<(BString, Vec<BString>)>,
+    pub indexes: Vec<IndexRecipe>,
+}
+
+struct Incoming {
+    path: BString,
+    entry: Entry,
+    missing: u64,
+    digester: Digester,
+    file: Option<File>,
+    link_target: Vec<u8>,
+}
+
+impl Stage {
+    pub fn create(folder: &Path) -> io::Result<Self> {
+        std::fs::create_dir(folder)?;
+        let cursor = Cursor::new(folder, Access::Create)?;
+        Ok(Self { cursor, incoming: None, edits: BTreeMap::new(), packs: Vec::new(), indexes: Vec::new() })
+    }
+
+    pub fn accept(&mut self, change: Change) -> io::Result<()> {
+        match (change, self.incoming.take()) {
+            (Change::Data(bytes), Some(incoming)) => return self.receive(incoming, bytes),
+            (Change::Data(_), None) | (_, Some(_)) => return Err(garbled("content out of place")),
+            (Change::Remove(path), _) => self.edit(path, None),
+            (Change::Abandon(path), _) => self.edit(path, Some(Entry::default())),
+            (Change::Write { path, kind, permissions, size }, _) => {
+                let entry = Entry { kind, permissions, size, ..Entry::default() };
+                let file = self.begin(path, &entry).map_err(|error| at(path, error))?;
+                let (path, digester) = (path.to_owned(), Digester::new(size));
+                let incoming =
+                    Incoming { path, entry, missing: size, digester, file, link_target: Vec::new() };
+                return self.receive(incoming, b"");
+            }
+            (Change::Pack { stem, files }, _) => {
+                for path in pack_paths(stem) {
+                    self.edits.insert(path, Some(Entry::of_kind(Kind::Pack)));
+                }
+                self.packs.push((stem.to_owned(), files.into_iter().map(BStr::to_owned).collect()));
+            }
+            (Change::Index { digest, recipe }, _) => {
+                self.edits
+                    .insert(recipe.git_path("index"), Some(Entry { digest, ..Entry::of_kind(Kind::Index) }));
+                self.indexes.push(recipe.into_owned());
+            }
+        }
+        Ok(())
+    }
+
+    fn edit(&mut self, path: &BStr, entry: Option<Entry>) {
+        self.edits.insert(path.to_owned(), entry);
+    }
+
+    fn begin(&mut self, path: &BStr, entry: &Entry) -> io::Result<Option<File>> {
+        let (folder, name) = self.cursor.locate(path)?;
+        if self.edits.contains_key(path) {
+            remove_all(folder, name)?;
+        }
+        match entry.kind {
+            Kind::Link if entry.size > LONGEST_LINK => Err(garbled("an endless link")),
+            Kind::Link => Ok(None),
+            Kind::Folder => open_folder(folder, name, Access::Create).map(|_| None),
+            Kind::File => self.create_file(path, entry.permissions).map(Some),
+            _ => self.create_file(path, 0o644).map(Some),
+        }
+    }
+
+    pub fn create_file(&mut self, path: &[u8], permissions: u16) -> io::Result<File> {
+        let (folder, name) = self.cursor.locate(path)?;
+        let mode = Mode::from_raw_mode((permissions & 0o777).into());
+        match fs::openat(folder, name, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC, mode)
+        {
+            Ok(file) => Ok(fs::fchmod(&file, mode).map(|()| file.into())?),
+            Err(Errno::EXIST) => {
+                Err(io::Error::other("the runner's disk cannot tell it from another synced name"))
+            }
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    fn receive(&mut self, mut incoming: Incoming, bytes: &[u8]) -> io::Result<()> {
+        let missing = incoming.missing.checked_sub(bytes.len() as u64);
+        incoming.missing = missing.ok_or_else(|| garbled("more content than announced"))?;
+        incoming.digester.update(bytes);
+        match &mut incoming.file {
+            Some(file) => file.write_all(bytes).map_err(|error| at(&incoming.path, error))?,
+            None => incoming.link_target.extend(bytes),
+        }
+        if incoming.missing > 0 {
+            self.incoming = Some(incoming);
+            return Ok(());
+        }
+        let Incoming { path, mut entry, digester, link_target, .. } = incoming;
+        if entry.kind == Kind::Link {
+            let (folder, name) = self.cursor.locate(&path)?;
+            fs::symlinkat(link_target, folder, name).map_err(|error| at(&path, error.into()))?;
+        }
+        if matches!(entry.kind, Kind::File | Kind::Link) {
+            entry.digest = digester.finish();
+        }
+        self.edits.insert(path, Some(entry));
+        Ok(())
+    }
+}
+
+/// Moves everything in `from` into `to`, replacing whatever is in the way. Folders are merged.
+pub(crate) fn merge(from: BorrowedFd, to: BorrowedFd) -> io::Result<()> {
+    for name in names_in(from)? {
+        let name = name.as_slice();
+        let is_folder = |parent| {
+            io::Result::Ok(unless_missing(metadata_in(parent, name))?.map(|m| m.kind() == Some(Kind::Folder)))
+        };
+        let step = || {
+            match (is_folder(from)?, is_folder(to)?) {
+                (Some(true), Some(true)) => {
+                    let (from, to) =
+                        (open_folder(from, name, Access::Read)?, open_folder(to, name, Access::Unlock)?);
+                    return merge(from.as_fd(), to.as_fd());
+                }
+                (Some(true), Some(false)) | (_, Some(true)) => remove_all(to, name)?,
+                _ => {}
+            }
+            Ok(fs::renameat(from, name, to, name)?)
+        };
+        step().map_err(|error| at(name, error))?;
+    }
+    Ok(())
+}
+
+pub(crate) fn at(path: &[u8], error: io::Error) -> io::Error {
+    io::Error::new(error.kind(), format!("{}: {error}", path.as_bstr()))
+}

@@ -1,0 +1,219 @@
+//! Asking Git about a checkout. Nothing here changes the user's repository.
+
+mod config;
+mod index;
+mod refs;
+
+use std::ffi::OsStr;
+use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output, Stdio};
+use std::thread;
+
+use bstr::{BString, ByteSlice};
+use crabbox_core::{Context, Error, ErrorKind, Result};
+use gix_hash::ObjectId;
+
+pub(crate) use config::Config;
+pub(crate) use index::{Indexed, read_index};
+pub(crate) use refs::Refs;
+
+pub(crate) const GITLINK: u32 = 0o160_000;
+pub(crate) const TREE: u32 = 0o040_000;
+
+/// Git sets these for hooks. They would make every submodule look like the outer repository.
+const INHERITED: [&str; 6] =
+    ["GIT_DIR", "GIT_WORK_TREE", "GIT_COMMON_DIR", "GIT_INDEX_FILE", "GIT_PREFIX", "GIT_OBJECT_DIRECTORY"];
+
+/// A Git working tree.
+#[derive(Clone, Debug)]
+pub struct Checkout {
+    pub root: PathBuf,
+    pub(crate) git_folder: PathBuf,
+    /// Differs from `git_folder` in a linked worktree.
+    pub(crate) common_folder: PathBuf,
+    pub(crate) hash: gix_hash::Kind,
+    pub(crate) config: Config,
+}
+
+impl Checkout {
+    /// The checkout that contains `folder`.
+    pub fn find(folder: &Path) -> Result<Self> {
+        let start = |arguments: &[&str]| git_in(folder).args(arguments).spawn().map_err(cannot_start);
+        let places = start(&[
+            "rev-parse",
+            "--show-object-format",
+            "--show-toplevel",
+            "--absolute-git-dir",
+            "--git-common-dir",
+        ])?;
+        let config = start(&["config", "--list", "-z"])?.wait_with_output().map_err(cannot_start)?;
+        let places = places.wait_with_output().map_err(cannot_start)?;
+        let lines: Vec<_> = places.stdout.split_str("\n").collect();
+        let (true, &[format, root, git_folder, common_folder, _]) = (places.status.success(), &lines[..])
+        else {
+            let reason = places.stderr.trim_ascii().as_bstr();
+            let cause = format!("{} is not in a Git checkout: {reason}", folder.display());
+            return Err(ErrorKind::Sync
+                .error(cause)
+                .hint("Git decides which files sync, so run `git init` first"));
+        };
+        let path = |bytes| folder.join(OsStr::from_bytes(bytes));
+        let root = path(root);
+        if let Some(workspace) =
+            folder.ancestors().take_while(|&f| f != root).find(|f| f.join(".jj").is_dir())
+        {
+            let cause = format!("{} is a Jujutsu workspace without a .git of its own", workspace.display());
+            return Err(ErrorKind::Sync.error(cause).hint("colocate it with Git, or pass --no-sync"));
+        }
+        Ok(Self {
+            root,
+            git_folder: path(git_folder),
+            common_folder: path(common_folder),
+            hash: if format == b"sha256" { gix_hash::Kind::Sha256 } else { gix_hash::Kind::Sha1 },
+            config: Config::parse(&config.stdout),
+        })
+    }
+
+    /// The repository's name: from the URL of `origin`, or else the folder's.
+    pub fn name(&self) -> BString {
+        let url =
+            self.config.get("remote.origin.url").and_then(config::without_credentials).unwrap_or_default();
+        let last = url.trim_ascii().rsplit(|byte| b"/:".contains(byte)).find(|part| !part.is_empty());
+        let from_url = last.map(|last| last.strip_suffix(b".git").unwrap_or(last));
+        let names = from_url.into_iter().chain(self.root.file_name().map(OsStr::as_bytes));
+        let mut usable = names.filter(|name| !matches!(*name, b"" | b"." | b".." | b".crabbox"));
+        usable.next().unwrap_or(b"repo").into()
+    }
+
+    pub(crate) fn git<A: AsRef<OsStr>>(&self, arguments: impl IntoIterator<Item = A>) -> Git {
+        let mut command = git_in(&self.root);
+        command.args(arguments);
+        Git { command, input: None }
+    }
+}
+
+fn git_in(folder: &Path) -> Command {
+    let mut command = Command::new("git");
+    command.current_dir(folder).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    for name in INHERITED {
+        command.env_remove(name);
+    }
+    command.env("GIT_OPTIONAL_LOCKS", "0").env("GIT_NO_REPLACE_OBJECTS", "1").env("GIT_TERMINAL_PROMPT", "0");
+    command.env("GIT_FLUSH", "0");
+    command
+}
+
+fn cannot_start(cause: std::io::Error) -> Error {
+    ErrorKind::Sync.error(format!("cannot run git: {cause}")).hint("install Git and put it on the PATH")
+}
+
+pub(crate) struct Git {
+    pub command: Command,
+    input: Option<Vec<u8>>,
+}
+
+impl Git {
+    pub fn input(mut self, input: impl Into<Vec<u8>>) -> Self {
+        self.command.stdin(Stdio::piped());
+        Self { input: Some(input.into()), ..self }
+    }
+
+    fn finish(&mut self) -> Result<Output> {
+        let mut child = self.command.spawn().map_err(cannot_start)?;
+        thread::scope(|scope| {
+            if let (Some(mut stdin), Some(input)) = (child.stdin.take(), &self.input) {
+                scope.spawn(move || stdin.write_all(input));
+            }
+            child.wait_with_output().map_err(cannot_start)
+        })
+    }
+
+    pub fn output(self) -> Result<Vec<u8>> {
+        self.output_if(|code| code == 0)
+    }
+
+    /// For the commands that answer "nothing" with status 1.
+    pub fn answer(self) -> Result<Vec<u8>> {
+        self.output_if(|code| code <= 1)
+    }
+
+    fn output_if(mut self, is_success: impl Fn(i32) -> bool) -> Result<Vec<u8>> {
+        let output = self.finish()?;
+        if output.status.code().is_some_and(is_success) {
+            return Ok(output.stdout);
+        }
+        let name = self.command.get_args().find(|word| !word.as_bytes().contains_str("=") && *word != "-c");
+        let (name, reason) = (name.unwrap_or_default().display(), output.stderr.trim_ascii().as_bstr());
+        let folder = self.command.get_current_dir().unwrap_or(Path::new(".")).display();
+        Err(ErrorKind::Sync
+            .error(format!("git {name} failed in {folder}: {reason}"))
+            .hint("check the repository with `git status` and `git fsck`"))
+    }
+}
+
+pub(crate) fn parse_id(hex: &[u8]) -> Result<ObjectId> {
+    ObjectId::from_hex(hex).context(ErrorKind::Sync, || format!("read Git's answer {:?}", hex.as_bstr()))
+}
+
+pub(crate) fn parse_ids(text: &[u8]) -> Result<Vec<ObjectId>> {
+    text.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty()).map(parse_id).collect()
+}
+
+pub(crate) fn records(output: &[u8]) -> impl Iterator<Item = &[u8]> {
+    output.split_inclusive(|&byte| byte == 0).map(|record| &record[..record.len() - 1])
+}
+
+pub(crate) fn nul_separated<'a>(paths: impl IntoIterator<Item = &'a [u8]>) -> Vec<u8> {
+    bstr::concat(paths.into_iter().flat_map(|path| [path, b"\0"]))
+}
+
+/// A tree's entry: its mode and the object that it names.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Object {
+    pub mode: u32,
+    pub id: ObjectId,
+}
+
+impl Object {
+    fn parse(mode: &[u8], id: &[u8]) -> Result<Option<Self>> {
+        let mode = mode.iter().filter(|digit| digit.is_ascii_digit());
+        let mode = mode.fold(0, |mode, digit| mode << 3 | u32::from(digit - b'0'));
+        Ok((mode != 0).then_some(Self { mode, id: parse_id(id)? }))
+    }
+}
+
+/// Reads `ls-tree -z` or `ls-files -z --stage`.
+pub(crate) fn parse_listing(output: &[u8]) -> impl Iterator<Item = Result<(&[u8], Object)>> {
+    records(output).filter_map(|record| {
+        let (fields, path) = record.split_once_str("\t")?;
+        let mut fields = fields.split(|&byte| byte == b' ');
+        let object = Object::parse(fields.next()?, fields.find(|field| field.len() >= 40)?);
+        Some(object.transpose()?.map(|object| (path, object)))
+    })
+}
+
+#[derive(Debug)]
+pub(crate) struct Difference {
+    pub path: BString,
+    pub old: Option<Object>,
+    pub new: Option<Object>,
+}
+
+/// The options that `parse_differences` expects of `diff-tree` and `diff-index`.
+pub(crate) const RAW: [&str; 5] = ["--raw", "-z", "--no-renames", "--no-abbrev", "--ignore-submodules=none"];
+
+pub(crate) fn parse_differences(output: &[u8]) -> impl Iterator<Item = Result<Difference>> {
+    let mut records = records(output);
+    std::iter::from_fn(move || {
+        let (fields, path) = (records.next()?, records.next()?);
+        let &[old_mode, new_mode, old, new, _] = &fields.split_str(" ").collect::<Vec<_>>()[..] else {
+            return Some(Err(
+                ErrorKind::Sync.error(format!("cannot read Git's answer {:?}", fields.as_bstr()))
+            ));
+        };
+        let sides = Object::parse(old_mode, old).and_then(|old| Ok((old, Object::parse(new_mode, new)?)));
+        Some(sides.map(|(old, new)| Difference { path: path.into(), old, new }))
+    })
+}

@@ -1,0 +1,16 @@
+//! What a checkout holds, and the changes that make a workspace equal to it.
+
+mod git;
+mod mirror;
+mod rules;
+mod scan;
+mod summary;
+mod transfer;
+mod why;
+
+pub use git::Checkout;
+pub use rules::{Rule, Rules};
+pub use scan::Scan;
+pub use summary::{Breach, Guardrail, Limits, Size};
+pub use transfer::{Destination, Options, Sent, Transfer};
+pub use why::{Verdict, why};

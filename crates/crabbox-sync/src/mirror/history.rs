@@ -1,0 +1,195 @@
+//! The commits that a runner needs so that `git merge-base` and `git diff <base>...` agree with the laptop.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+
+use bstr::{BString, ByteSlice};
+use crabbox_core::Result;
+use gix_hash::ObjectId;
+
+use crate::git::{Checkout, parse_ids};
+use crate::scan::Repository;
+
+/// A base further away than this is left out.
+const MOST_COMMITS: usize = 100_000;
+/// In a longer history, only the tips and merge bases get their files.
+const MOST_COMPLETE_COMMITS: usize = 1000;
+/// How many commits the refs that are merely useful may add.
+const MOST_OPTIONAL_COMMITS: usize = 300;
+
+/// Where history starts.
+#[derive(Debug, Default, Hash)]
+pub(super) struct Tips {
+    head: Option<ObjectId>,
+    bases: BTreeSet<ObjectId>,
+    /// The refs worth having, by full name. Those that are not `HEAD` or a base are optional.
+    refs: BTreeMap<BString, ObjectId>,
+}
+
+impl Tips {
+    pub fn choose(
+        repository: &Repository,
+        base_ref: Option<&str>,
+        warnings: &mut Vec<String>,
+    ) -> Result<Self> {
+        let Repository { checkout, refs, .. } = repository;
+        let mut tips = Self { head: refs.head, ..Self::default() };
+        let mut want = |names: &[&[u8]]| {
+            let found = names.iter().filter_map(|name| refs.all.get_key_value(name.as_bstr()));
+            found.map(|(name, id)| *tips.refs.entry(name.clone()).or_insert(*id)).collect::<Vec<_>>()
+        };
+        want(refs.branch.as_ref().map(|name| name.as_slice()).as_slice());
+        // A submodule is usually pinned far from its branches, and nobody compares it with them.
+        if !repository.prefix.is_empty() {
+            return Ok(tips);
+        }
+        let mut branches = |short: &[u8]| {
+            let local = [b"refs/heads/", short.strip_prefix(b"origin/").unwrap_or(short)].concat();
+            let [origin, remote] =
+                ["refs/remotes/origin/", "refs/remotes/"].map(|at| [at.as_bytes(), short].concat());
+            want(&[&origin, &remote, &local, short])
+        };
+        let default = refs.origin_head.as_ref().and_then(|name| name.strip_prefix(b"refs/remotes/origin/"));
+        let bases = match (base_ref, default) {
+            (Some(base), _) => match branches(base.as_bytes()) {
+                found if found.is_empty() || base.starts_with("refs/tags/") => {
+                    Vec::from_iter(checkout.commit(base)?)
+                }
+                found => found,
+            },
+            (None, Some(default)) => branches(default).into_iter().take(1).collect(),
+            (None, None) => [branches(b"main"), branches(b"master")].concat().into_iter().take(1).collect(),
+        };
+        if let Some(base) = base_ref.filter(|_| bases.is_empty()) {
+            warnings.push(format!(
+                "sync.baseRef names {base:?}, which this checkout lacks; fetch it to diff against it"
+            ));
+        }
+        if let Some(branch) = refs.short_branch() {
+            let setting =
+                |name: &str| checkout.config.get(bstr::concat([b"branch.", branch, b".", name.as_bytes()]));
+            let upstream =
+                setting("merge").and_then(|merge| merge.strip_prefix(b"refs/heads/")).unwrap_or(branch);
+            let remote = setting("remote").map_or(&b"origin"[..], |remote| remote.as_bytes());
+            match remote {
+                b"." => want(&[&[b"refs/heads/", upstream].concat()]),
+                _ => want(&[&bstr::concat([b"refs/remotes/", remote, b"/", upstream])]),
+            };
+        }
+        Ok(Self { bases: bases.into_iter().collect(), ..tips })
+    }
+
+    pub fn refs(&self) -> impl Iterator<Item = (BString, ObjectId)> {
+        self.refs.iter().map(|(name, id)| (name.clone(), *id))
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Commit {
+    pub id: ObjectId,
+    pub tree: ObjectId,
+    pub parents: Vec<ObjectId>,
+    /// Whether its trees and blobs travel too.
+    pub complete: bool,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct History {
+    pub commits: Vec<Commit>,
+    /// The commits whose parents stay behind.
+    pub shallow: BTreeSet<ObjectId>,
+}
+
+impl History {
+    pub fn find(checkout: &Checkout, tips: &Tips, warnings: &mut Vec<String>) -> Result<Self> {
+        let Some(head) = tips.head else { return Ok(Self::default()) };
+        let mut chosen: BTreeSet<_> = tips.bases.iter().copied().chain([head]).collect();
+        let mut inner = match connect(checkout, &chosen, MOST_COMMITS)? {
+            Some(inner) => inner,
+            None => {
+                warnings.push("the base ref shares no nearby history with HEAD, so the runner's Git lacks it; set sync.baseRef".into());
+                chosen = [head].into();
+                Vec::new()
+            }
+        };
+        let all: BTreeSet<_> = chosen.iter().chain(tips.refs.values()).copied().collect();
+        if !all.iter().all(|tip| chosen.contains(tip) || inner.iter().any(|commit| commit.id == *tip))
+            && let Some(wider) = connect(checkout, &all, inner.len() + MOST_OPTIONAL_COMMITS)?
+        {
+            (chosen, inner) = (all, wider);
+        }
+
+        let edge = list(checkout, &["--no-walk"], &edge(&chosen, &inner), None)?;
+        let mut shallow: BTreeSet<_> =
+            edge.iter().filter(|commit| !commit.parents.is_empty()).map(|c| c.id).collect();
+        let mut commits: Vec<_> = inner.into_iter().chain(edge).collect();
+        let own: HashSet<_> =
+            parse_ids(&std::fs::read(checkout.common_folder.join("shallow")).unwrap_or_default())?
+                .into_iter()
+                .collect();
+        shallow.extend(commits.iter().map(|commit| commit.id).filter(|id| own.contains(id)));
+        if commits.len() > MOST_COMPLETE_COMMITS {
+            for tip in chosen.clone() {
+                chosen.extend(merge_bases(checkout, "--all", [head, tip])?);
+            }
+            commits.iter_mut().for_each(|commit| commit.complete = chosen.contains(&commit.id));
+        }
+        Ok(Self { commits, shallow })
+    }
+}
+
+/// The commits between the tips and their common ancestor, or `None` if there are over `most`.
+fn connect(checkout: &Checkout, tips: &BTreeSet<ObjectId>, most: usize) -> Result<Option<Vec<Commit>>> {
+    let (mut inner, mut floors) = (Vec::new(), tips.clone());
+    // A side branch can lead from a tip to below the common ancestor. The second round connects those
+    // commits with it, or the runner would take them for further merge bases.
+    for round in 0..2 {
+        if floors.len() == 1 {
+            break;
+        }
+        let floor = merge_bases(checkout, "--octopus", floors)?.pop();
+        if floor.is_none() && round == 0 {
+            return Ok(None);
+        }
+        inner = list(checkout, &[&format!("--max-count={}", most + 1)], tips, floor)?;
+        if inner.len() > most {
+            return Ok(None);
+        }
+        floors = edge(tips, &inner);
+    }
+    Ok(Some(inner))
+}
+
+/// The tips and parents that are not among the inner commits.
+fn edge(tips: &BTreeSet<ObjectId>, inner: &[Commit]) -> BTreeSet<ObjectId> {
+    let inside: HashSet<_> = inner.iter().map(|commit| commit.id).collect();
+    let named = inner.iter().flat_map(|commit| &commit.parents).chain(tips);
+    named.filter(|id| !inside.contains(*id)).copied().collect()
+}
+
+fn merge_bases(
+    checkout: &Checkout,
+    mode: &str,
+    commits: impl IntoIterator<Item = ObjectId>,
+) -> Result<Vec<ObjectId>> {
+    let mut git = checkout.git(["merge-base", mode]);
+    git.command.args(commits.into_iter().map(|id| id.to_string()));
+    parse_ids(&git.answer()?)
+}
+
+fn list(
+    checkout: &Checkout,
+    options: &[&str],
+    tips: &BTreeSet<ObjectId>,
+    floor: Option<ObjectId>,
+) -> Result<Vec<Commit>> {
+    let range: String =
+        tips.iter().map(|id| format!("{id}\n")).chain(floor.map(|id| format!("^{id}\n"))).collect();
+    let listing = checkout.git(["rev-list", "--format=%H %T %P"].iter().chain(options).chain(&["--stdin"]));
+    let mut commits = Vec::new();
+    for line in listing.input(range).output()?.lines().filter(|line| !line.starts_with(b"commit ")) {
+        if let [id, tree, parents @ ..] = &parse_ids(line)?[..] {
+            commits.push(Commit { id: *id, tree: *tree, parents: parents.to_vec(), complete: true });
+        }
+    }
+    Ok(commits)
+}

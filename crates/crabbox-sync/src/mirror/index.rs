@@ -1,0 +1,94 @@
+//! The laptop's index, told by how it differs from the synced files.
+
+use std::collections::HashSet;
+
+use bstr::{BStr, ByteSlice};
+use crabbox_core::Result;
+use crabbox_runner::git::{IndexEntry, IndexRecipe, git_mode};
+use crabbox_runner::tree::Tree;
+use xxhash_rust::xxh3::Xxh3;
+
+use crate::git::{Checkout, GITLINK, nul_separated, records};
+use crate::scan::{Repository, Scan, State};
+
+pub(super) struct Described {
+    pub recipe: IndexRecipe,
+    /// Of the index that the recipe makes. Editing a file changes the recipe, but not this.
+    pub fingerprint: u128,
+    /// An unmodified file was just rewritten, so the runner's index no longer recognises it.
+    pub stale_metadata: bool,
+}
+
+pub(super) fn describe(scan: &Scan, repository: &Repository, tree: &Tree, rewritten: &[&BStr]) -> Described {
+    let Repository { checkout, prefix, .. } = repository;
+    let sha256 = checkout.hash == gix_hash::Kind::Sha256;
+    let mut recipe = IndexRecipe { prefix: prefix.clone(), sha256, ..IndexRecipe::default() };
+    let sparse = checkout.config.switch("core.sparsecheckout") == Some(true);
+    let (mut fingerprint, mut stale_metadata) = (Xxh3::new(), false);
+    let mut synced = tree.starting_with(prefix).peekable();
+    for (entry, state) in repository.entries() {
+        while synced.next_if(|(path, _)| *path < entry.path).is_some() {}
+        let file = synced.peek().filter(|(path, _)| *path == entry.path).map(|(_, file)| *file);
+        let flags = match state {
+            State::Excluded => entry.flags | IndexEntry::SKIP_WORKTREE,
+            // In a sparse checkout, Git drops the flag of a file that turns out to exist.
+            State::Present { .. } if sparse => entry.flags & !IndexEntry::SKIP_WORKTREE,
+            _ => entry.flags,
+        };
+        let same_bytes = file.is_some_and(|file| file.digest == entry.id.as_bytes());
+        let converted =
+            !same_bytes && entry.mode != GITLINK && matches!(state, State::Present { as_indexed: true, .. });
+        let numbers = [entry.mode, flags, converted.into()].map(u32::to_le_bytes);
+        [&entry.path, entry.id.as_bytes(), numbers.as_flattened()]
+            .into_iter()
+            .for_each(|part| fingerprint.update(part));
+        stale_metadata |= (same_bytes || converted) && rewritten.binary_search(&entry.path.as_bstr()).is_ok();
+
+        if flags != 0
+            || !same_bytes
+            || file.and_then(|file| git_mode(file.kind, file.permissions)) != Some(entry.mode)
+        {
+            recipe.omitted.extend(file.map(|_| entry.path.clone()));
+            let (path, id) = (entry.path.clone(), entry.id.as_bytes().into());
+            recipe.added.push(IndexEntry {
+                path,
+                mode: entry.mode,
+                id,
+                flags,
+                unmodified: same_bytes || converted,
+            });
+        }
+    }
+    recipe.omitted.extend(repository.untracked.iter().map(|(path, _)| path.clone()));
+    let inner = scan.repositories.iter().map(|inner| &inner.prefix);
+    recipe
+        .omitted
+        .extend(inner.filter(|inner| inner.len() > prefix.len() && inner.starts_with(prefix)).cloned());
+    recipe.omitted.extend([repository.full_path(b".git/"), ".crabbox/scripts/".into()]);
+    recipe.omitted.sort();
+    Described { recipe, fingerprint: fingerprint.digest128(), stale_metadata }
+}
+
+/// Marks files that the laptop's Git has run through a filter such as LFS, and found unmodified.
+///
+/// The runner lacks the filter, so its Git would call them modified if it ever read them.
+pub(super) fn trust_filtered_files(
+    checkout: &Checkout,
+    prefix: &[u8],
+    recipe: &mut IndexRecipe,
+) -> Result<()> {
+    let mut unmodified: Vec<_> = recipe.added.iter_mut().filter(|entry| entry.unmodified).collect();
+    if unmodified.is_empty() {
+        return Ok(());
+    }
+    let paths = nul_separated(unmodified.iter().map(|entry| &entry.path[prefix.len()..]));
+    let answer = checkout.git(["check-attr", "-z", "--stdin", "filter"]).input(paths).output()?;
+    let fields: Vec<_> = records(&answer).collect();
+    let has_filter = |value: &[u8]| !matches!(value, b"unspecified" | b"unset");
+    let filtered: HashSet<_> =
+        fields.chunks_exact(3).filter(|row| has_filter(row[2])).map(|row| row[0]).collect();
+    for entry in unmodified.iter_mut().filter(|entry| filtered.contains(&entry.path[prefix.len()..])) {
+        entry.flags |= IndexEntry::ASSUME_VALID;
+    }
+    Ok(())
+}

@@ -1,0 +1,192 @@
+//! Giving each synced repository a `.git` that agrees with the laptop's.
+//!
+//! Its files are entries of the synced tree like any other, so what a command does to them is found
+//! and undone in the same way, and the runner needs no `git` to receive them.
+
+mod history;
+mod index;
+mod objects;
+mod packs;
+
+use std::borrow::Cow;
+use std::collections::{BTreeMap, HashSet};
+use std::hash::Hash;
+
+use bstr::{BStr, BString, ByteSlice};
+use crabbox_core::Result;
+use crabbox_runner::git::zlib_stored;
+use crabbox_runner::tree::{Entry, Kind};
+use crabbox_runner::wire::Change;
+use gix_hash::ObjectId;
+use xxhash_rust::xxh3::Xxh3;
+
+use self::history::{History, Tips};
+use self::packs::Packs;
+use crate::git::parse_id;
+use crate::scan::{Repository, Scan};
+use crate::transfer::{Options, Transfer};
+
+const REPLACEMENTS: &str = "refs/replace/";
+
+/// The prefix of the repository whose `.git` holds this path, if one does.
+pub(crate) fn owner(path: &[u8]) -> Option<&[u8]> {
+    if path.starts_with(b".git/") { Some(b"") } else { path.find("/.git/").map(|slash| &path[..=slash]) }
+}
+
+/// `rewritten` are the checkout's paths that this transfer has just sent, in order.
+pub(crate) fn mirror(
+    transfer: &mut Transfer,
+    scan: &Scan,
+    repositories: &[&Repository],
+    options: &Options,
+    rewritten: &[&BStr],
+) -> Result<()> {
+    let mut rebuilt = false;
+    for repository in repositories {
+        let mirror = Mirror { scan, repository, git_folder: repository.full_path(b".git/") };
+        rebuilt |= mirror.update(transfer, options, rewritten)?;
+    }
+    if rebuilt {
+        packs::forget_unused(transfer);
+    }
+    Ok(())
+}
+
+struct Mirror<'a> {
+    scan: &'a Scan,
+    repository: &'a Repository,
+    git_folder: BString,
+}
+
+impl Mirror<'_> {
+    fn path(&self, name: impl AsRef<[u8]>) -> BString {
+        [&self.git_folder, name.as_ref()].concat().into()
+    }
+
+    /// Returns whether anything had to be done.
+    fn update(&self, transfer: &mut Transfer, options: &Options, rewritten: &[&BStr]) -> Result<bool> {
+        let Repository { checkout, refs, prefix, .. } = self.repository;
+        let tips = Tips::choose(self.repository, options.base_ref.as_deref(), &mut transfer.sent.warnings)?;
+        let mut files = self.settings_files();
+        let mut index = index::describe(self.scan, self.repository, transfer.tree(), rewritten);
+
+        // The index's digest stands for everything that the repository is made from.
+        let mut inputs = Xxh3::new();
+        let tags: Vec<_> = refs.all.iter().filter(|(name, _)| name.starts_with(b"refs/tags/")).collect();
+        (index.fingerprint, &files, &tips, &tags, &refs.origin_head, self.scan.rules.fingerprint())
+            .hash(&mut inputs);
+        let mut digest = [0; 20];
+        digest[..16].copy_from_slice(&inputs.digest128().to_le_bytes());
+        let index_path = self.path("index");
+        let mut held = transfer.tree().starting_with(&self.git_folder);
+        if !index.stale_metadata
+            && transfer.tree().get(&index_path).is_some_and(|entry| entry.digest == digest)
+            && held.all(|(_, entry)| entry.kind != Kind::Unknown)
+        {
+            return Ok(false);
+        }
+        drop(held);
+
+        let history = History::find(checkout, &tips, &mut transfer.sent.warnings)?;
+        let commits: HashSet<_> = history.commits.iter().map(|commit| commit.id).collect();
+        let mut sent_refs: BTreeMap<_, _> = tips.refs().filter(|(_, id)| commits.contains(id)).collect();
+        let tags = if tags.is_empty() { Vec::new() } else { self.tags_among(&commits)? };
+        sent_refs.extend(tags);
+
+        let mut packs = Packs::held(transfer, self.path("objects/pack/"), self.scan.rules.fingerprint());
+        let mut wanted = objects::wanted(self.scan, self.repository, &history, &packs.objects)?;
+        wanted.objects.extend(
+            sent_refs.values().filter(|id| !commits.contains(*id)).map(|id| (*id, BString::default())),
+        );
+        transfer.sent.warnings.append(&mut wanted.warnings);
+        let replacements = self.path(REPLACEMENTS);
+        let earlier = transfer.tree().starting_with(&replacements).filter(|_| !packs.objects.is_empty());
+        wanted.withheld.extend(earlier.filter_map(|(path, _)| parse_id(&path[replacements.len()..]).ok()));
+        packs.add(transfer, self.repository, wanted.objects)?;
+
+        // A blob that must not travel is replaced by the empty one, so that diffs still work.
+        let empty = checkout.hash.empty_blob();
+        for id in wanted.withheld.iter().filter(|id| **id != empty && !packs.objects.contains(*id)) {
+            files.insert(format!("{REPLACEMENTS}{id}").into(), format!("{empty}\n").into());
+        }
+        let hex = empty.to_string();
+        files.insert(format!("objects/{}/{}", &hex[..2], &hex[2..]).into(), zlib_stored(b"blob 0\0"));
+        if let Some(target) = refs.origin_head.as_ref().filter(|target| sent_refs.contains_key(*target)) {
+            files.insert("refs/remotes/origin/HEAD".into(), symbolic(target));
+        }
+        files.extend(sent_refs.into_iter().map(|(name, id)| (name, format!("{id}\n").into())));
+        if !history.shallow.is_empty() {
+            files.insert(
+                "shallow".into(),
+                history.shallow.iter().map(|id| format!("{id}\n")).collect::<String>().into(),
+            );
+        }
+
+        let refs_folder = self.path("refs");
+        let mut keep: HashSet<_> =
+            packs.paths.into_iter().chain([index_path.clone(), refs_folder.clone()]).collect();
+        for (name, content) in files {
+            let path = self.path(name);
+            transfer.generate(path.as_bstr(), 0o644, &content)?;
+            keep.insert(path);
+        }
+        if transfer.tree().get(&refs_folder).is_none_or(|entry| entry.kind != Kind::Folder) {
+            let (path, kind) = (refs_folder.as_bstr(), Kind::Folder);
+            transfer.record(
+                &Change::Write { path, kind, permissions: 0, size: 0 },
+                path,
+                Some(Entry::of_kind(kind)),
+            )?;
+        }
+        let held = transfer.tree().starting_with(&self.git_folder).map(|(path, _)| path.to_owned());
+        for path in held.filter(|path| !keep.contains(path)).collect::<Vec<_>>() {
+            transfer.remove(path.as_bstr())?;
+        }
+        index::trust_filtered_files(checkout, prefix, &mut index.recipe)?;
+        let change = Change::Index { digest, recipe: Cow::Owned(index.recipe) };
+        transfer.record(
+            &change,
+            index_path.as_bstr(),
+            Some(Entry { digest, ..Entry::of_kind(Kind::Index) }),
+        )?;
+        Ok(true)
+    }
+
+    /// The files that need no look at history, by their names in `.git`.
+    fn settings_files(&self) -> BTreeMap<BString, Vec<u8>> {
+        let Repository { checkout, refs, .. } = self.repository;
+        let head = match (&refs.branch, refs.head) {
+            (Some(branch), _) => symbolic(branch),
+            (None, head) => format!("{}\n", head.unwrap_or(checkout.hash.null())).into(),
+        };
+        let config = checkout.config.for_runner(checkout.hash == gix_hash::Kind::Sha256, refs.short_branch());
+        let own = |name| std::fs::read(checkout.common_folder.join(name)).unwrap_or_default();
+        let exclude = [own("info/exclude"), b"\n/.crabbox/scripts/\n".into()].concat();
+        let files = [
+            ("HEAD", head),
+            ("config", config),
+            ("info/exclude", exclude),
+            ("info/attributes", own("info/attributes")),
+        ];
+        files
+            .into_iter()
+            .filter(|(_, content)| !content.is_empty())
+            .map(|(name, content)| (name.into(), content))
+            .collect()
+    }
+
+    fn tags_among(&self, commits: &HashSet<ObjectId>) -> Result<Vec<(BString, ObjectId)>> {
+        let format = "--format=%(objectname) %(object) %(refname)";
+        let listing = self.repository.checkout.git(["for-each-ref", format, "refs/tags"]).output()?;
+        let tags = listing.lines().filter_map(|line| {
+            let &[id, tagged, name] = &line.split_str(" ").collect::<Vec<_>>()[..] else { return None };
+            let id = parse_id(id).ok()?;
+            commits.contains(&parse_id(tagged).unwrap_or(id)).then(|| (name.into(), id))
+        });
+        Ok(tags.collect())
+    }
+}
+
+fn symbolic(target: &[u8]) -> Vec<u8> {
+    [b"ref: ", target, b"\n"].concat()
+}

@@ -1,0 +1,170 @@
+//! Which Git objects travel. The content of an excluded path never does.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+
+use bstr::{BString, ByteSlice};
+use crabbox_core::Result;
+use gix_hash::ObjectId;
+
+use super::history::History;
+use crate::git::{
+    Checkout, GITLINK, Object, RAW, TREE, nul_separated, parse_differences, parse_id, parse_listing, records,
+};
+use crate::scan::{Repository, Scan, State};
+
+/// Past this, only the withheld blobs that a diff can meet get a stand-in. Each is a file.
+const MOST_STAND_INS: usize = 1000;
+
+#[derive(Default)]
+pub(super) struct Wanted {
+    /// Each with a path that it has, which helps Git to find deltas.
+    pub objects: HashMap<ObjectId, BString>,
+    /// Blobs that stay behind, and need a stand-in.
+    pub withheld: BTreeSet<ObjectId>,
+    pub warnings: Vec<String>,
+}
+
+/// Sorts the objects that the commits and the index name, less those that the runner has.
+struct Sorter<'a> {
+    scan: &'a Scan,
+    repository: &'a Repository,
+    held: &'a HashSet<ObjectId>,
+    wanted: HashMap<ObjectId, BString>,
+    /// Blobs at paths that the index lacks. They travel unless Git ignores the path by now.
+    former: BTreeSet<(BString, ObjectId)>,
+    secret: HashSet<ObjectId>,
+    /// Blobs that a sparse checkout hides and no diff needs.
+    unneeded: Vec<ObjectId>,
+    in_diffs: HashSet<ObjectId>,
+}
+
+impl Sorter<'_> {
+    fn sort(&mut self, path: &[u8], Object { mode, id }: Object, in_diff: bool) {
+        if mode == GITLINK || self.held.contains(&id) {
+            return;
+        }
+        if in_diff {
+            self.in_diffs.insert(id);
+        }
+        let full_path = self.repository.full_path(path);
+        match self.repository.state(&full_path) {
+            _ if mode == TREE => _ = self.wanted.insert(id, path.into()),
+            Some(State::Excluded) => _ = self.secret.insert(id),
+            Some(State::Hidden) if !in_diff => self.unneeded.push(id),
+            Some(_) => _ = self.wanted.entry(id).or_insert_with(|| path.into()),
+            None if self.scan.rules.selects(&full_path, true) => _ = self.former.insert((path.into(), id)),
+            None => _ = self.secret.insert(id),
+        }
+    }
+}
+
+pub(super) fn wanted(
+    scan: &Scan,
+    repository: &Repository,
+    history: &History,
+    held: &HashSet<ObjectId>,
+) -> Result<Wanted> {
+    let checkout = &repository.checkout;
+    let (wanted, former, secret, unneeded, in_diffs) = Default::default();
+    let mut sorter = Sorter { scan, repository, held, wanted, former, secret, unneeded, in_diffs };
+    sorter.wanted.extend(history.commits.iter().map(|commit| (commit.id, BString::default())));
+
+    // One commit is held or listed whole. The others are told by their difference from a neighbour.
+    let complete: HashMap<_, _> = history.commits.iter().filter(|c| c.complete).map(|c| (c.id, c)).collect();
+    let anchor = history.commits.iter().find(|commit| held.contains(&commit.tree));
+    if let Some(anchor) = anchor.or_else(|| complete.get(&repository.refs.head?).copied()) {
+        if !held.contains(&anchor.tree) {
+            let listing = checkout.git(["ls-tree", "-r", "-t", "-z", &anchor.tree.to_string()]).output()?;
+            parse_listing(&listing)
+                .try_for_each(|listed| listed.map(|(path, object)| sorter.sort(path, object, false)))?;
+        }
+        let mut pairs = String::new();
+        for commit in complete.values().filter(|commit| !held.contains(&commit.tree)) {
+            sorter.wanted.insert(commit.tree, BString::default());
+            let parent = commit
+                .parents
+                .first()
+                .filter(|id| complete.contains_key(*id) && !history.shallow.contains(&commit.id));
+            if commit.id != anchor.id {
+                pairs += &format!("{} {}\n", commit.id, parent.unwrap_or(&anchor.id));
+            }
+        }
+        if !pairs.is_empty() {
+            let diffs =
+                checkout.git(["diff-tree", "--stdin", "--no-commit-id", "-r", "-t"].iter().chain(&RAW));
+            for difference in parse_differences(&diffs.input(pairs).output()?) {
+                let difference = difference?;
+                difference
+                    .old
+                    .into_iter()
+                    .chain(difference.new)
+                    .for_each(|side| sorter.sort(&difference.path, side, true));
+            }
+        }
+    }
+    for staged in &repository.staged {
+        staged.old.into_iter().chain(staged.new).for_each(|side| sorter.sort(&staged.path, side, true));
+    }
+    for entry in &repository.index {
+        sorter.sort(&entry.path[repository.prefix.len()..], Object { mode: entry.mode, id: entry.id }, false);
+    }
+
+    let Sorter { mut wanted, former, mut secret, unneeded, in_diffs, .. } = sorter;
+    let ignored = ignored(checkout, former.iter().map(|(path, _)| path.as_slice()))?;
+    for (path, id) in former {
+        if ignored.contains(&path) { _ = secret.insert(id) } else { _ = wanted.entry(id).or_insert(path) }
+    }
+    // The same bytes at an excluded path and at an earlier, open one stay behind. Not so if they are synced now.
+    if !secret.is_empty() {
+        let open =
+            repository.entries().filter(|(_, state)| matches!(state, State::Present { .. } | State::Deleted));
+        open.for_each(|(entry, _)| _ = secret.remove(&entry.id));
+        wanted.retain(|id, _| !secret.contains(id));
+    }
+    let mut warnings = Vec::new();
+    let missing = fill_partial_clone(checkout, &wanted)?;
+    if !missing.is_empty() {
+        warnings.push(format!("this partial clone cannot fetch {} earlier versions of files; the runner's Git sees them as empty", missing.len()));
+        wanted.retain(|id, _| !missing.contains(id));
+    }
+    let mut withheld: BTreeSet<_> = secret.into_iter().chain(unneeded).chain(missing).collect();
+    if withheld.len() > MOST_STAND_INS {
+        withheld.retain(|id| in_diffs.contains(id));
+    }
+    Ok(Wanted { objects: wanted, withheld, warnings })
+}
+
+/// The paths that Git's ignore rules match, as when a secret was committed, then removed and ignored.
+fn ignored<'a>(checkout: &Checkout, paths: impl Iterator<Item = &'a [u8]>) -> Result<HashSet<BString>> {
+    let has_no_link = |path: &&[u8]| {
+        let mut folders = crabbox_runner::tree::ancestors(path).filter_map(|folder| folder.to_path().ok());
+        !folders.any(|folder| checkout.root.join(folder).is_symlink())
+    };
+    // Git refuses a path that leads through a link, and reads a leading colon as magic.
+    let paths: BTreeSet<_> = paths.filter(has_no_link).map(|path| [b"./", path].concat()).collect();
+    if paths.is_empty() {
+        return Ok(HashSet::new());
+    }
+    let asked = checkout.git(["check-ignore", "-z", "--no-index", "--stdin"]);
+    let answer = asked.input(nul_separated(paths.iter().map(Vec::as_slice))).answer()?;
+    Ok(records(&answer).map(|path| path.strip_prefix(b"./").unwrap_or(path).into()).collect())
+}
+
+/// Fetches what a partial clone lacks in one go, as `git diff` would. Returns what is still missing.
+fn fill_partial_clone(checkout: &Checkout, wanted: &HashMap<ObjectId, BString>) -> Result<HashSet<ObjectId>> {
+    let Some(remote) = checkout.config.promisor() else { return Ok(HashSet::new()) };
+    let lines =
+        |ids: &mut dyn Iterator<Item = &ObjectId>| ids.map(|id| format!("{id}\n")).collect::<String>();
+    let mut check = checkout
+        .git(["cat-file", "--batch-check=%(objectname)", "--buffer"])
+        .input(lines(&mut wanted.keys()));
+    check.command.env("GIT_NO_LAZY_FETCH", "1");
+    let missing = check.output()?;
+    let missing = missing.lines().filter_map(|line| line.strip_suffix(b" missing")).map(parse_id);
+    let missing = missing.collect::<Result<HashSet<_>>>()?;
+    let fetch = "-c fetch.negotiationAlgorithm=noop fetch --quiet --no-tags --no-write-fetch-head \
+        --recurse-submodules=no --filter=blob:none --stdin --";
+    let fetch = checkout.git(fetch.split_whitespace().chain([remote.to_str().unwrap_or("origin")]));
+    let filled = missing.is_empty() || fetch.input(lines(&mut missing.iter())).output().is_ok();
+    Ok(if filled { HashSet::new() } else { missing })
+}

@@ -1,0 +1,164 @@
+//! The packs on the runner, and the laptop's note of what is in each.
+
+use std::collections::{HashMap, HashSet};
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use bstr::{BString, ByteSlice};
+use crabbox_core::{Context, ErrorKind, Result};
+use crabbox_runner::folder::{Access, Cursor};
+use crabbox_runner::git::pack_paths;
+use crabbox_runner::tree::{Entry, Kind, split_name};
+use crabbox_runner::wire::Change;
+use gix_hash::ObjectId;
+use xxhash_rust::xxh3::xxh3_128;
+
+use crate::scan::Repository;
+use crate::transfer::Transfer;
+
+/// Git slows down with many packs, so past this they are made anew.
+const MOST_PACKS: usize = 64;
+/// Keeps `git pack-objects` small in memory, and its output to one pack and one index.
+const PACK_SETTINGS: [&str; 9] = [
+    "core.bigFileThreshold=8m",
+    "core.deltaBaseCacheLimit=8m",
+    "core.packedGitLimit=16m",
+    "core.packedGitWindowSize=4m",
+    "core.fsync=none",
+    "pack.compression=1",
+    "pack.packSizeLimit=0",
+    "pack.threads=1",
+    "pack.windowMemory=8m",
+];
+
+pub(super) struct Packs {
+    /// The workspace's pack folder and the start of a pack's name, which names the exclude rules.
+    stem: BString,
+    pub paths: Vec<BString>,
+    pub objects: HashSet<ObjectId>,
+}
+
+fn notes(transfer: &Transfer) -> PathBuf {
+    transfer.cache.join("packs")
+}
+
+/// The name of a pack's note, from the path of either of its files.
+fn note_name(path: &[u8]) -> &std::ffi::OsStr {
+    let name = split_name(path).1;
+    std::ffi::OsStr::from_bytes(name.rsplit_once_str(".").map_or(name, |(stem, _)| stem))
+}
+
+impl Packs {
+    /// The packs in `folder`, or none if any is damaged, unknown or made under other rules.
+    pub fn held(transfer: &Transfer, folder: BString, rules: u32) -> Self {
+        let stem = BString::from([folder.as_slice(), format!("pack-{rules:08x}").as_bytes()].concat());
+        let usable = || {
+            let (mut paths, mut objects) = (Vec::new(), HashSet::new());
+            for (path, entry) in transfer.tree().starting_with(&folder) {
+                paths.push(path.to_owned());
+                if entry.kind != Kind::Pack || !path.starts_with(&stem) || paths.len() > 2 * MOST_PACKS {
+                    return None;
+                }
+                if path.ends_with(b".pack") {
+                    let note = fs::read(notes(transfer).join(note_name(path))).ok()?;
+                    let (&width, ids) = note.split_first().filter(|_| path.contains_str(name_of(&note)))?;
+                    objects.extend(ids.chunks(width.into()).map(ObjectId::from_bytes_or_panic));
+                }
+            }
+            Some((paths, objects))
+        };
+        let (paths, objects) = usable().unwrap_or_default();
+        Self { stem, paths, objects }
+    }
+
+    /// Sends the objects that are not held yet. A blob that equals a synced file is not sent again.
+    pub fn add(
+        &mut self,
+        transfer: &mut Transfer,
+        repository: &Repository,
+        mut wanted: HashMap<ObjectId, BString>,
+    ) -> Result<()> {
+        wanted.retain(|id, _| !self.objects.contains(id));
+        let (mut ids, mut files) = (Vec::new(), Vec::new());
+        for (entry, ..) in repository.present().filter(|_| transfer.destination.makes_packs()) {
+            if wanted.contains_key(&entry.id)
+                && transfer.tree().get(&entry.path).is_some_and(|file| file.digest == entry.id.as_bytes())
+            {
+                wanted.remove(&entry.id);
+                ids.push(entry.id);
+                files.push(entry.path.as_bstr());
+            }
+        }
+        if !files.is_empty() {
+            let stem = self.register(transfer, ids)?;
+            pack_paths(&stem)
+                .iter()
+                .for_each(|path| transfer.note(path.as_bstr(), Some(Entry::of_kind(Kind::Pack))));
+            transfer.destination.send(&Change::Pack { stem: stem.as_bstr(), files })?;
+        }
+        if wanted.is_empty() { Ok(()) } else { self.send_from_git(transfer, repository, wanted) }
+    }
+
+    fn send_from_git(
+        &mut self,
+        transfer: &mut Transfer,
+        repository: &Repository,
+        wanted: HashMap<ObjectId, BString>,
+    ) -> Result<()> {
+        let stem = self.register(transfer, wanted.keys().copied().collect())?;
+        let cannot = || format!("write a Git pack in {}", transfer.cache.display());
+        // Git drafts a pack in its object folder. Ours borrows the user's objects and leaves them alone.
+        let scratch = tempfile::tempdir_in(notes(transfer)).context(ErrorKind::Sync, cannot)?;
+        let (folder, objects) = (scratch.path(), repository.checkout.common_folder.join("objects"));
+        fs::create_dir(folder.join("info"))
+            .and_then(|()| fs::create_dir(folder.join("pack")))
+            .and_then(|()| fs::write(folder.join("info/alternates"), objects.as_os_str().as_bytes()))
+            .context(ErrorKind::Sync, cannot)?;
+        let mut list = Vec::new();
+        for (id, path) in wanted {
+            list.extend(bstr::concat([id.to_string().as_bytes(), b" ", &path.replace("\n", " "), b"\n"]));
+        }
+        let settings = PACK_SETTINGS.into_iter().flat_map(|setting| ["-c", setting]);
+        let mut git = repository.checkout.git(settings.chain(["pack-objects", "-q", "--delta-base-offset"]));
+        git.command.arg(folder.join("made")).env("GIT_OBJECT_DIRECTORY", folder);
+        let made = [b"made-", git.input(list).output()?.trim_ascii()].concat();
+        let mut cursor = Cursor::new(folder, Access::Read).context(ErrorKind::Sync, cannot)?;
+        for (from, to) in pack_paths(&made).iter().zip(pack_paths(&stem)) {
+            if !transfer.copy(&mut cursor, folder, from, to.as_bstr(), Some(Kind::Pack))? {
+                return Err(ErrorKind::Sync.error(format!("git pack-objects did not write {from}")));
+            }
+        }
+        Ok(())
+    }
+
+    /// Notes a new pack's objects, and returns its path without an extension.
+    fn register(&mut self, transfer: &Transfer, mut ids: Vec<ObjectId>) -> Result<BString> {
+        ids.sort_unstable();
+        let mut note = vec![ids[0].as_bytes().len() as u8];
+        note.extend(ids.iter().flat_map(|id| id.as_bytes()));
+        let stem = BString::from([&self.stem, name_of(&note).as_bytes()].concat());
+        let folder = notes(transfer);
+        fs::create_dir_all(&folder)
+            .and_then(|()| fs::write(folder.join(note_name(&stem)), note))
+            .context(ErrorKind::Sync, || format!("write in {}", folder.display()))?;
+        self.objects.extend(ids);
+        self.paths.extend(pack_paths(&stem));
+        Ok(stem)
+    }
+}
+
+fn name_of(note: &[u8]) -> String {
+    format!("{:032x}", xxh3_128(note))
+}
+
+/// Removes the notes of packs that the workspace no longer has, and what killed runs left beside them.
+pub(super) fn forget_unused(transfer: &Transfer) {
+    let packs = transfer.tree().iter().filter(|(_, entry)| entry.kind == Kind::Pack);
+    let used: HashSet<_> = packs.map(|(path, _)| note_name(path)).collect();
+    for entry in fs::read_dir(notes(transfer)).into_iter().flatten().flatten() {
+        if !used.contains(entry.file_name().as_os_str()) {
+            _ = fs::remove_file(entry.path()).or_else(|_| fs::remove_dir_all(entry.path()));
+        }
+    }
+}
