@@ -78,6 +78,10 @@ impl Ledger {
         &self.tree
     }
 
+    pub fn into_tree(self) -> Tree {
+        self.tree
+    }
+
     pub fn condition(&self) -> Condition {
         self.condition
     }

@@ -17,14 +17,13 @@ use rustix::process::Pid;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use crate::command::process::{Process, pump, signal_group, wait};
-use crate::command::{adopt_orphans, end_abandoned_run, end_descendants, terminal};
+use crate::command::{INTERRUPTED, adopt_orphans, end_abandoned_run, end_descendants, terminal};
 use crate::locked;
 use crate::wire::{self, Control, Event, Open, Reply, Request, Signal, Streams, garbled};
 use crate::workspace::Workspace;
 
 /// How long a process has to terminate when nobody is waiting for what it says.
 const PARTING_GRACE: Duration = Duration::from_millis(300);
-const INTERRUPTED: u8 = 130;
 
 /// The command's process group, from the start of its shell until it has exited.
 static RUNNING: Mutex<Option<Pid>> = Mutex::new(None);
@@ -109,7 +108,7 @@ impl Server {
     fn session(&self) -> Result<()> {
         let out_of_turn = || ErrorKind::Other.error(garbled("a request out of turn"));
         let Some(Request::Open(open)) = self.next_request() else { return Err(out_of_turn()) };
-        let mut workspace = Workspace::lock(&open.name, || self.send(&Reply::Queued))
+        let mut workspace = Workspace::lock(&open.name, |reply| self.send(reply))
             .context(ErrorKind::Workspace, || "lock the workspace")?;
         let marker = workspace.state.join("running");
         if let Some(run_id) = fs::read_to_string(&marker).unwrap_or_default().split_whitespace().next() {
@@ -121,8 +120,7 @@ impl Server {
         loop {
             let done = match self.next_request() {
                 Some(Request::List) => {
-                    let entries = workspace.tree().iter().map(|(path, entry)| (path.to_owned(), *entry));
-                    self.send(&Reply::Listing(entries.collect()));
+                    self.send(&Reply::listing(workspace.tree()));
                     Ok(())
                 }
                 Some(Request::Changes(batch)) => {

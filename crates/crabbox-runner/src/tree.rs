@@ -77,6 +77,10 @@ impl Tree {
         from.take_while(|(path, _)| path.starts_with(prefix)).map(|(path, entry)| (path.as_bstr(), entry))
     }
 
+    pub fn has_below(&self, folder: &[u8]) -> bool {
+        self.starting_with(&[folder, b"/"].concat()).next().is_some()
+    }
+
     /// Sets a path, or with `None` removes it.
     pub fn set(&mut self, path: &BStr, entry: Option<Entry>) {
         let old = match entry {

@@ -12,7 +12,7 @@ use structured_zstd::decoding::FrameDecoder;
 use structured_zstd::encoding::{CompressionLevel, compress_slice_to_vec};
 
 use crate::git::IndexRecipe;
-use crate::tree::{Digest, Entry, Kind, TreeId};
+use crate::tree::{Digest, Entry, Kind, Tree, TreeId};
 
 /// Starts the line that opens the stream. Whatever a login script printed before it is skipped.
 pub const GREETING: &str = "\u{1e}crabbox:";
@@ -29,7 +29,7 @@ pub const SILENCE_LIMIT: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
-    /// Takes the workspace's lock. Answered by `Opened`, after `Queued` if it has to wait.
+    /// Takes the workspace's lock. Answered by `Opened`, after `Queued` and `Admitted` if it has to wait.
     Open(Open),
     /// Answered by `Listing`.
     List,
@@ -103,6 +103,7 @@ pub enum Signal {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Reply {
     Queued,
+    Admitted,
     Opened(Opened),
     Listing(Vec<(BString, Entry)>),
     Committed,
@@ -112,11 +113,17 @@ pub enum Reply {
     Failed(Error),
 }
 
+impl Reply {
+    pub fn listing(tree: &Tree) -> Self {
+        Self::Listing(tree.iter().map(|(path, entry)| (path.to_owned(), *entry)).collect())
+    }
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Opened {
     pub workdir: BString,
-    /// The tree as the last sync left it, if that is known.
-    pub tree: Option<TreeId>,
+    /// The tree as the last sync left it.
+    pub tree: TreeId,
     /// The paths that have changed since. They now count as `Kind::Unknown`.
     pub damaged: Vec<BString>,
     pub interrupted: bool,

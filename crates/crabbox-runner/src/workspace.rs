@@ -18,7 +18,7 @@ use crate::ledger::{Condition, Ledger};
 use crate::stage::{Stage, at, merge};
 use crate::stamp::Time;
 use crate::tree::{Entry, Kind, Tree, TreeId, ancestors};
-use crate::wire::{Check, Opened, garbled, take_change};
+use crate::wire::{Check, Opened, Reply, garbled, take_change};
 use crate::{git, parallel};
 
 pub(crate) struct Workspace {
@@ -32,8 +32,8 @@ pub(crate) struct Workspace {
 }
 
 impl Workspace {
-    /// Waits for the workspace's lock, calling `queued` first if another run has it.
-    pub fn lock(name: &[u8], queued: impl FnOnce()) -> io::Result<Self> {
+    /// Waits for the workspace's lock, and says so if another run has it.
+    pub fn lock(name: &[u8], say: impl Fn(&Reply)) -> io::Result<Self> {
         let lease = std::env::current_dir()?;
         Cursor::new(&lease, Access::Read)?.locate(name)?;
         let name = OsStr::from_bytes(name);
@@ -42,8 +42,9 @@ impl Workspace {
         let lock = File::options().create(true).append(true).open(state.join("lock"))?;
         match lock.try_lock() {
             Err(TryLockError::WouldBlock) => {
-                queued();
+                say(&Reply::Queued);
                 lock.lock()?;
+                say(&Reply::Admitted);
             }
             other => other?,
         }
@@ -83,7 +84,7 @@ impl Workspace {
             self.ledger.save(Condition { boot: self.boot, ..before })?;
         }
         let workdir = self.root.as_os_str().as_bytes().into();
-        Ok(Opened { workdir, tree: Some(tree), damaged, interrupted: before.interrupted })
+        Ok(Opened { workdir, tree, damaged, interrupted: before.interrupted })
     }
 
     fn ensure_root(&self) -> io::Result<()> {
@@ -111,9 +112,8 @@ impl Workspace {
 
     fn clear_git_leftovers(&self) -> io::Result<()> {
         let mut cursor = Cursor::new(&self.root, Access::Unlock)?;
-        for (head, _) in self.tree().iter().filter(|(path, _)| path.ends_with(b".git/HEAD")) {
-            let is_repository = head.len() == ".git/HEAD".len() || head.ends_with(b"/.git/HEAD");
-            if is_repository && let Some((git_folder, _)) = unless_missing(cursor.locate(head))? {
+        for folder in git::git_folders(self.tree()) {
+            if let Some((git_folder, _)) = unless_missing(cursor.locate(&[folder, b"HEAD"].concat()))? {
                 git::LEFTOVERS.iter().try_for_each(|name| remove_all(git_folder, name.as_bytes()))?;
             }
         }

@@ -7,9 +7,24 @@ pub mod terminal;
 
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::time::Duration;
 
 pub use family::END_RUN_SCRIPT;
 pub(crate) use family::{adopt_orphans, end_abandoned_run, end_descendants};
+
+/// The status of a command that Ctrl-C ended.
+pub const INTERRUPTED: u8 = 130;
+/// How long output is awaited after the command exits. What it left behind may hold that open for good.
+pub const LINGER: Duration = Duration::from_millis(500);
+
+/// Whether our parent had this signal ignored, as `nohup` does.
+pub fn is_ignored(signal: i32) -> bool {
+    // SAFETY: all zeroes is a valid `sigaction`, and without a new action the call only reads.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
+    }
+}
 
 /// Has `command` start in a session of its own, with every signal at its default and none blocked.
 ///

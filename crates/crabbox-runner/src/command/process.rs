@@ -15,12 +15,10 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::process::{self, Pid, WaitOptions};
 
-use super::{detach, login, terminal};
+use super::{LINGER, detach, login, terminal};
 use crate::wire::{Signal, Streams};
 
-/// After the command exits, something that it left behind may hold its output open for good.
-/// Reading stops after this much waiting, or this much more than a pipe can hold.
-const LINGER: Duration = Duration::from_millis(500);
+/// How much more than a pipe can hold is read once the command has exited.
 const LINGER_BYTES: usize = 16 << 20;
 const PIECE: usize = 256 << 10;
 

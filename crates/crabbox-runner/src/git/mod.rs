@@ -7,6 +7,12 @@ pub use index::{IndexEntry, IndexRecipe, git_mode};
 pub(crate) use pack::write_pack;
 pub use pack::{pack_paths, zlib_stored};
 
+/// The `.git` folders that sync has placed, each with its final slash.
+pub fn git_folders(tree: &crate::tree::Tree) -> impl Iterator<Item = &[u8]> {
+    let folders = tree.iter().filter_map(|(path, _)| path.strip_suffix(b"HEAD"));
+    folders.filter(|folder| *folder == b".git/" || folder.ends_with(b"/.git/"))
+}
+
 /// What an interrupted or unfinished Git command leaves in `.git`, and the next one would trip on.
 pub const LEFTOVERS: [&str; 10] = [
     "index.lock",

@@ -1,0 +1,17 @@
+# shellcheck shell=sh
+# run_shell MARK RUN_ID LAUNCHER [terminal]: brackets the login shell's output with marks on both streams.
+# ssh's own status cannot tell the command's 255 from a lost link, so the last mark carries the true one.
+run_shell() {
+  if [ -n "$4" ]; then
+    # The shell's one line must be neither echoed nor cut short. It restores these settings itself.
+    crabbox_stty=$(stty -g) && export crabbox_stty && stty raw -echo
+  fi
+  trap : HUP INT QUIT TERM
+  # What this shell would say about a signal is not the command's output.
+  exec 5>&2 2>/dev/null
+  [ -n "$4" ] || printf '%s\n' "$1" >&5
+  printf '%s%s\n' "$1" $$
+  (export CRABBOX_RUN_ID="$2"; exec sh -c "$3" 3<&0 4>&1 2>&5 5>&-)
+  printf '%s%s\n' "$1" $?
+  [ -n "$4" ] || printf '%s\n' "$1" >&5
+}

@@ -1,0 +1,36 @@
+//! A workspace of its own on this machine. It is no security boundary.
+
+use crabbox_core::settings::{Setting, Shape};
+use crabbox_core::{ErrorKind, Result};
+use crabbox_link::Transport;
+
+use crate::{Adapter, Lease, Request};
+
+/// What a fresh login has, so that only allowlisted variables travel here too.
+const INHERITED: [&str; 8] = ["HOME", "LANG", "LOGNAME", "PATH", "SHELL", "TMPDIR", "USER", "XDG_CACHE_HOME"];
+
+pub static WORK_ROOT: Setting = Setting::new(
+    "local.workRoot",
+    Shape::Text,
+    "The folder that holds local workspaces, in place of `workspaces` in the cache folder",
+)
+.variable("CRABBOX_LOCAL_WORK_ROOT")
+.needs_trust(|_| true);
+
+pub static ADAPTER: Adapter =
+    Adapter { name: "local", aliases: &[], settings: &[&WORK_ROOT], implied_by: None, is_this_machine: true, resolve };
+
+fn resolve(request: &Request) -> Result<Lease> {
+    let work_root = request.path(&WORK_ROOT)?.unwrap_or(request.folders.cache.join("workspaces"));
+    let work_root = work_root.into_os_string().into_string().map_err(|path| {
+        ErrorKind::Usage.error(format!("{} is not UTF-8", path.display())).hint("set local.workRoot")
+    })?;
+    let inherited = INHERITED.into_iter().filter_map(|name| Some((name.into(), std::env::var_os(name)?)));
+    Ok(Lease {
+        id: format!("local_{}", request.checkout_fingerprint()),
+        slug: "local".into(),
+        transport: Transport::Local(inherited.collect()),
+        work_root,
+        details: Vec::new(),
+    })
+}

@@ -1,0 +1,78 @@
+//! A host that is already there. Nothing is created or deleted, so a lease is only a name for a workspace.
+
+use std::path::{Component, Path};
+
+use crabbox_core::settings::{Setting, Shape};
+use crabbox_core::{ErrorKind, Result, id};
+use crabbox_link::{Ssh, SshTarget, Transport};
+
+use crate::{Adapter, Lease, Request};
+
+const fn text(key: &'static str, variable: &'static str, help: &'static str) -> Setting {
+    Setting::new(key, Shape::Text, help).variable(variable)
+}
+
+static HOST: Setting = text("static.host", "CRABBOX_STATIC_HOST", "The host or ssh alias to run on")
+    .flag("static-host")
+    .needs_trust(|_| true);
+static USER: Setting =
+    text("static.user", "CRABBOX_STATIC_USER", "The login on that host").flag("static-user");
+static PORT: Setting = text("static.port", "CRABBOX_STATIC_PORT", "Its SSH port").flag("static-port");
+static WORK_ROOT: Setting =
+    text("static.workRoot", "CRABBOX_STATIC_WORK_ROOT", "The folder on it that holds workspaces")
+        .flag("static-work-root");
+static ID: Setting = text("static.id", "CRABBOX_STATIC_ID", "A lease id, in place of one for each checkout");
+static NAME: Setting = text("static.name", "CRABBOX_STATIC_NAME", "The lease's slug, in place of the host's");
+static SSH_USER: Setting = text("ssh.user", "CRABBOX_SSH_USER", "The login, unless `static.user` is set");
+static SSH_PORT: Setting = text("ssh.port", "CRABBOX_SSH_PORT", "The port, unless `static.port` is set");
+static SSH_KEY: Setting = text("ssh.key", "CRABBOX_SSH_KEY", "The private key to log in with").needs_trust(|path| {
+    path.starts_with('~') || !Path::new(path).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
+});
+
+pub static ADAPTER: Adapter = Adapter {
+    name: "ssh",
+    aliases: &["static", "static-ssh"],
+    settings: &[&HOST, &USER, &PORT, &WORK_ROOT, &ID, &NAME, &SSH_USER, &SSH_PORT, &SSH_KEY],
+    implied_by: Some(&HOST),
+    is_this_machine: false,
+    resolve,
+};
+
+fn resolve(request: &Request) -> Result<Lease> {
+    let settings = request.settings;
+    let either = |own: &Setting, general: &Setting| match settings.text(own)? {
+        None => settings.text(general),
+        given => Ok(given),
+    };
+    let host = settings.text(&HOST)?.ok_or_else(|| {
+        ErrorKind::Usage.error("the ssh provider needs a host").hint("pass --static-host HOST, or set static.host")
+    })?;
+    let parse_port = |port: &str| {
+        let error = ErrorKind::Usage.error(format!("{port:?} is not a port")).hint("give a number from 1 to 65535");
+        port.parse().ok().filter(|&port| port != 0).ok_or(error)
+    };
+    let id = match settings.text(&ID)? {
+        None => format!("static_{}_{}", id::slug(host), request.checkout_fingerprint()),
+        Some(id) if id::is_lease_id(id) => id.to_owned(),
+        Some(id) => {
+            let error = ErrorKind::Usage.error(format!("static.id {id:?} cannot name a folder"));
+            return Err(error.hint("use at most 100 letters, digits, dots, dashes and underscores"));
+        }
+    };
+    let ssh = Ssh::resolve(&SshTarget {
+        host: host.to_owned(),
+        user: either(&USER, &SSH_USER)?.map(String::from),
+        port: either(&PORT, &SSH_PORT)?.map(parse_port).transpose()?,
+        key: request.path(&SSH_KEY)?,
+        known_hosts: request.folders.state.join("known_hosts"),
+    })?;
+    let work_root = either(&WORK_ROOT, &crate::WORK_ROOT)?.unwrap_or_default().to_owned();
+    let details = vec![
+        ("staticHost", host.to_owned()),
+        ("staticUser", ssh.user.clone()),
+        ("staticPort", ssh.port.clone()),
+        ("staticWorkRoot", work_root.clone()),
+    ];
+    let slug = id::slug(settings.text(&NAME)?.unwrap_or(host));
+    Ok(Lease { id, slug, transport: Transport::Ssh(ssh), work_root, details })
+}
