@@ -1,1 +1,38 @@
+//! Sealed surroundings for the real `crabbox` binary: a checkout, a private sshd and a relay between them.
+//!
+//! Everything listens on loopback only, and every function panics on failure.
 
+mod listener;
+mod outcome;
+mod relay;
+mod snapshot;
+mod sshd;
+mod world;
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+pub use outcome::Outcome;
+pub use relay::Relay;
+pub use snapshot::{Node, snapshot};
+pub use sshd::{Sshd, generate_key};
+pub use world::{Runner, World};
+
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(20);
+    while !condition() {
+        assert!(Instant::now() < deadline, "gave up waiting until {what}");
+        thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// The full path of an installed program.
+pub fn installed(program: &str) -> PathBuf {
+    let path = env::var_os("PATH").unwrap_or_default();
+    let folders = env::split_paths(&path).chain(["/usr/sbin".into()]);
+    let found = folders.map(|folder| folder.join(program)).find(|path| path.is_file());
+    found.unwrap_or_else(|| {
+        panic!("{program} is not installed; the README says how to get what the tests need")
+    })
+}
