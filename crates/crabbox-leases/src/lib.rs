@@ -26,12 +26,14 @@ const TRANSIENT: &str = "transient";
 impl Claim {
     pub fn take(state: &Path, lease: &Lease, provider: &str, checkout: &Path, reclaim: bool) -> Result<Self> {
         let failed = |cause: io::Error| {
-            let error = ErrorKind::Other.error(format!("cannot keep a claim in {}: {cause}", state.display()));
+            let error =
+                ErrorKind::Other.error(format!("cannot keep a claim in {}: {cause}", state.display()));
             error.hint("set XDG_STATE_HOME to a folder that you can write")
         };
         let (claims, locks) = (state.join("claims"), state.join("claim-locks"));
         fs::create_dir_all(&claims).and_then(|()| fs::create_dir_all(&locks)).map_err(failed)?;
-        let open = |kind| File::options().create(true).append(true).open(locks.join(format!("{}.{kind}", lease.id)));
+        let open =
+            |kind| File::options().create(true).append(true).open(locks.join(format!("{}.{kind}", lease.id)));
         let (guard, users) = (open("lock").map_err(failed)?, open("users").map_err(failed)?);
         guard.lock().map_err(failed)?;
 
@@ -41,8 +43,11 @@ impl Claim {
             fields.clear();
         }
         let root = checkout.to_string_lossy();
-        if let Some(other) = fields.get("repoRoot").and_then(Value::as_str).filter(|other| *other != root && !reclaim) {
-            let error = ErrorKind::Usage.error(format!("lease {} is claimed by the checkout {other}", lease.id));
+        if let Some(other) =
+            fields.get("repoRoot").and_then(Value::as_str).filter(|other| *other != root && !reclaim)
+        {
+            let error =
+                ErrorKind::Usage.error(format!("lease {} is claimed by the checkout {other}", lease.id));
             return Err(error.hint("pass --reclaim to take it over"));
         }
         let is_kept = !fields.is_empty() && !fields.contains_key(TRANSIENT);
@@ -51,7 +56,13 @@ impl Claim {
         }
         let now = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
         fields.entry("claimedAt").or_insert(now.as_str().into());
-        let own = [("leaseID", &*lease.id), ("slug", &lease.slug), ("provider", provider), ("repoRoot", &root), ("lastUsedAt", &now)];
+        let own = [
+            ("leaseID", &*lease.id),
+            ("slug", &lease.slug),
+            ("provider", provider),
+            ("repoRoot", &root),
+            ("lastUsedAt", &now),
+        ];
         let details = lease.details.iter().map(|(name, value)| (*name, value.as_str()));
         let filled = own.into_iter().chain(details).filter(|(_, value)| !value.is_empty());
         fields.extend(filled.map(|(name, value)| (name.into(), value.into())));

@@ -33,7 +33,8 @@ impl Connection {
             let (complain, complaints) = mpsc::sync_channel(256);
             thread::spawn(move || {
                 let mut piece = [0; MOST_LAST_WORDS];
-                while let Some(Ok(length @ 1..)) = child.stderr.as_mut().map(|stderr| stderr.read(&mut piece)) {
+                while let Some(Ok(length @ 1..)) = child.stderr.as_mut().map(|stderr| stderr.read(&mut piece))
+                {
                     _ = complain.try_send(piece[..length].to_vec());
                 }
                 drop(complain);
@@ -47,7 +48,11 @@ impl Connection {
 
     /// A connection to something in this process.
     pub fn over(stream: UnixStream) -> io::Result<Self> {
-        Ok(Self { input: stream.try_clone()?, output: BufReader::with_capacity(BUFFER, stream), complaints: None })
+        Ok(Self {
+            input: stream.try_clone()?,
+            output: BufReader::with_capacity(BUFFER, stream),
+            complaints: None,
+        })
     }
 
     /// Skips to `marker`, and returns the rest of its line.

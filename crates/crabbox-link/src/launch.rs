@@ -50,7 +50,8 @@ impl Place {
 
     /// A script that defines `functions`, enters the lease's folder and makes the `call`.
     pub(crate) fn script(&self, functions: &str, call: &[u8]) -> Vec<u8> {
-        let lines = [include_str!("enter.sh"), functions].into_iter().flat_map(str::lines).map(str::trim_start);
+        let lines =
+            [include_str!("enter.sh"), functions].into_iter().flat_map(str::lines).map(str::trim_start);
         let definitions = bstr::join("\n", lines.filter(|line| !line.starts_with('#')));
         let enter = shell::call("enter_lease", [&self.work_root, &self.lease_id]);
         let refuse = format!(" || {{ echo '{GREETING}refused'; exit 1; }}\n");
@@ -89,7 +90,8 @@ impl Launch {
             [platform.to_string(), id::fingerprint(&[program]), program.len().to_string()]
         });
         let call = shell::call("launch", [mark.clone()].into_iter().chain(offers));
-        let mut connection = Connection::open(&place.transport, &place.script(include_str!("launch.sh"), &call))?;
+        let mut connection =
+            Connection::open(&place.transport, &place.script(include_str!("launch.sh"), &call))?;
         // If this fails, reading tells why.
         _ = connection.input.write_all(&first_request);
         Ok(Self { connection, helpers, mark, first_request })
@@ -123,11 +125,16 @@ impl Launch {
                     _ = helper.map(|helper| connection.input.write_all(&helper.program));
                 }
                 ("plain", reason) => {
-                    notify(Notice::Plain(if place.helpers.is_some() { reason } else { "the helper is turned off" }));
+                    notify(Notice::Plain(if place.helpers.is_some() {
+                        reason
+                    } else {
+                        "the helper is turned off"
+                    }));
                     return Ok((stand_in(place, connection, &first_request)?, false));
                 }
                 ("refused", _) => {
-                    let cause = format!("cannot use the work root on the runner: {}", connection.last_words());
+                    let cause =
+                        format!("cannot use the work root on the runner: {}", connection.last_words());
                     let hint = "set the work root to a folder that the runner's user can write";
                     return Err(ErrorKind::Workspace.error(cause).hint(hint));
                 }

@@ -77,7 +77,8 @@ impl Connecting {
         let Self(launch, place) = self;
         let (connection, has_helper) = launch.finish(&place, notify)?;
         let stream = connection.input.try_clone().context(ErrorKind::Other, || "share the connection")?;
-        let sender = Arc::new(Sender { stream: stream.into(), untaken_input: 0.into(), input_taken: Condvar::new() });
+        let sender =
+            Arc::new(Sender { stream: stream.into(), untaken_input: 0.into(), input_taken: Condvar::new() });
         let pinger = Arc::downgrade(&sender);
         thread::spawn(move || {
             loop {
@@ -99,7 +100,12 @@ impl Session {
     }
 
     /// Waits for the workspace, and tells whether another run had it first.
-    pub fn opened(&mut self, queue: Duration, sync: Duration, notify: &dyn Fn(Notice)) -> Result<(Opened, bool)> {
+    pub fn opened(
+        &mut self,
+        queue: Duration,
+        sync: Duration,
+        notify: &dyn Fn(Notice),
+    ) -> Result<(Opened, bool)> {
         let mut was_queued = false;
         loop {
             self.limit_sync(sync);

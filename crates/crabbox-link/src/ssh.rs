@@ -72,9 +72,10 @@ impl Ssh {
         };
 
         let known_hosts = &target.known_hosts;
-        known_hosts.parent().map_or(Ok(()), fs::create_dir_all).context(ErrorKind::Other, || {
-            format!("create the folder of {}", known_hosts.display())
-        })?;
+        known_hosts
+            .parent()
+            .map_or(Ok(()), fs::create_dir_all)
+            .context(ErrorKind::Other, || format!("create the folder of {}", known_hosts.display()))?;
         // ssh adds a new key to the first file. It prints the user's unquoted, so a space may be part of one.
         let theirs = own("userknownhostsfile").replace(" /", "\n/").replace(" ~", "\n~");
         let files = [known_hosts.to_string_lossy()].into_iter().chain(theirs.lines().map(Into::into));
@@ -96,14 +97,27 @@ impl Ssh {
         if own("connecttimeout") == "none" {
             chosen.push("ConnectTimeout=10".into());
         }
-        options.extend(chosen.into_iter().chain(REQUIRED.map(String::from)).map(|option| format!("-o{option}")));
+        options
+            .extend(chosen.into_iter().chain(REQUIRED.map(String::from)).map(|option| format!("-o{option}")));
         let (user, port, host) = (own("user").to_owned(), own("port").to_owned(), target.host.clone());
-        Ok(Self { destination: format!("{user}@{}:{port}", own("hostname")), user, port, host, options, login })
+        Ok(Self {
+            destination: format!("{user}@{}:{port}", own("hostname")),
+            user,
+            port,
+            host,
+            options,
+            login,
+        })
     }
 
     pub(crate) fn command(&self, remote_command: &str, terminal: bool) -> Command {
         let mut command = Command::new("ssh");
-        command.args(&self.options).args([if terminal { "-tt" } else { "-T" }, "--", &self.host, remote_command]);
+        command.args(&self.options).args([
+            if terminal { "-tt" } else { "-T" },
+            "--",
+            &self.host,
+            remote_command,
+        ]);
         command
     }
 
@@ -149,7 +163,8 @@ fn quoted(path: &str) -> String {
 fn socket_folder() -> Result<PathBuf> {
     let user = rustix::process::geteuid().as_raw();
     let runtime = std::env::var_os("XDG_RUNTIME_DIR").map(|folder| Path::new(&folder).join("crabbox"));
-    let runtime = runtime.filter(|path| path.is_absolute() && path.as_os_str().len() <= LONGEST_SOCKET_FOLDER);
+    let runtime =
+        runtime.filter(|path| path.is_absolute() && path.as_os_str().len() <= LONGEST_SOCKET_FOLDER);
     let shared = PathBuf::from(format!("/tmp/crabbox-{user}"));
     let is_private = |folder: &PathBuf| {
         _ = DirBuilder::new().mode(0o700).create(folder);

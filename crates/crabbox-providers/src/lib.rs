@@ -17,8 +17,9 @@ pub static PROVIDER: Setting = Setting::new("provider", Shape::Text, "Where to r
     .variable("CRABBOX_PROVIDER")
     .flag("provider")
     .needs_trust(|name| named(name).is_some_and(|adapter| adapter.is_this_machine));
-static WORK_ROOT: Setting = Setting::new("workRoot", Shape::Text, "The folder on a remote runner that holds workspaces")
-    .variable("CRABBOX_WORK_ROOT");
+static WORK_ROOT: Setting =
+    Setting::new("workRoot", Shape::Text, "The folder on a remote runner that holds workspaces")
+        .variable("CRABBOX_WORK_ROOT");
 
 pub struct Adapter {
     pub name: &'static str,

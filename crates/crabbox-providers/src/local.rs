@@ -17,8 +17,14 @@ pub static WORK_ROOT: Setting = Setting::new(
 .variable("CRABBOX_LOCAL_WORK_ROOT")
 .needs_trust(|_| true);
 
-pub static ADAPTER: Adapter =
-    Adapter { name: "local", aliases: &[], settings: &[&WORK_ROOT], implied_by: None, is_this_machine: true, resolve };
+pub static ADAPTER: Adapter = Adapter {
+    name: "local",
+    aliases: &[],
+    settings: &[&WORK_ROOT],
+    implied_by: None,
+    is_this_machine: true,
+    resolve,
+};
 
 fn resolve(request: &Request) -> Result<Lease> {
     let work_root = request.path(&WORK_ROOT)?.unwrap_or(request.folders.cache.join("workspaces"));

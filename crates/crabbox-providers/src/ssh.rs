@@ -25,9 +25,13 @@ static ID: Setting = text("static.id", "CRABBOX_STATIC_ID", "A lease id, in plac
 static NAME: Setting = text("static.name", "CRABBOX_STATIC_NAME", "The lease's slug, in place of the host's");
 static SSH_USER: Setting = text("ssh.user", "CRABBOX_SSH_USER", "The login, unless `static.user` is set");
 static SSH_PORT: Setting = text("ssh.port", "CRABBOX_SSH_PORT", "The port, unless `static.port` is set");
-static SSH_KEY: Setting = text("ssh.key", "CRABBOX_SSH_KEY", "The private key to log in with").needs_trust(|path| {
-    path.starts_with('~') || !Path::new(path).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
-});
+static SSH_KEY: Setting =
+    text("ssh.key", "CRABBOX_SSH_KEY", "The private key to log in with").needs_trust(|path| {
+        path.starts_with('~')
+            || !Path::new(path)
+                .components()
+                .all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
+    });
 
 pub static ADAPTER: Adapter = Adapter {
     name: "ssh",
@@ -45,10 +49,13 @@ fn resolve(request: &Request) -> Result<Lease> {
         given => Ok(given),
     };
     let host = settings.text(&HOST)?.ok_or_else(|| {
-        ErrorKind::Usage.error("the ssh provider needs a host").hint("pass --static-host HOST, or set static.host")
+        ErrorKind::Usage
+            .error("the ssh provider needs a host")
+            .hint("pass --static-host HOST, or set static.host")
     })?;
     let parse_port = |port: &str| {
-        let error = ErrorKind::Usage.error(format!("{port:?} is not a port")).hint("give a number from 1 to 65535");
+        let error =
+            ErrorKind::Usage.error(format!("{port:?} is not a port")).hint("give a number from 1 to 65535");
         port.parse().ok().filter(|&port| port != 0).ok_or(error)
     };
     let id = match settings.text(&ID)? {

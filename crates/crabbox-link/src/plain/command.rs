@@ -53,8 +53,10 @@ fn lost() -> Error {
 impl Shell {
     pub fn spawn(place: &Place, run_id: &str, streams: Streams, read_login_files: bool) -> Result<Self> {
         let (mark, is_terminal) = (new_mark(), matches!(streams, Streams::Terminal(_)));
-        let (launcher, manner) = (login::launcher(read_login_files), if is_terminal { "terminal" } else { "" });
-        let call = shell::call("run_shell", [mark.as_bytes(), run_id.as_bytes(), &launcher, manner.as_bytes()]);
+        let (launcher, manner) =
+            (login::launcher(read_login_files), if is_terminal { "terminal" } else { "" });
+        let call =
+            shell::call("run_shell", [mark.as_bytes(), run_id.as_bytes(), &launcher, manner.as_bytes()]);
         let mut command = place.transport.command(&place.script(include_str!("run.sh"), &call), is_terminal);
         let mut start = || {
             let file = |end: OwnedFd| File::from(end);
@@ -73,7 +75,8 @@ impl Shell {
             thread::spawn(move || child.wait());
             io::Result::Ok(ends)
         };
-        let (stdin, stdout, stderr) = start().context(ErrorKind::Workspace, || "start a shell on the runner")?;
+        let (stdin, stdout, stderr) =
+            start().context(ErrorKind::Workspace, || "start a shell on the runner")?;
         let (waker, wakes) = mpsc::channel();
         let outputs = [Some((stdout, true)), stderr.map(|stderr| (stderr, false))].into_iter().flatten();
         let gates = outputs.map(|(stream, is_stdout)| {
@@ -101,7 +104,9 @@ impl Shell {
     }
 
     fn end_all(&self, control: &mut Control) -> Result<()> {
-        control.ask(&[&b"set +e\n"[..], &shell::call("end_run", [&self.run_id, &self.group]), b":"].concat()).map(drop)
+        control
+            .ask(&[&b"set +e\n"[..], &shell::call("end_run", [&self.run_id, &self.group]), b":"].concat())
+            .map(drop)
     }
 
     pub fn run(
@@ -152,10 +157,14 @@ impl Shell {
                     let last = input.take().filter(|_| terminal.is_some());
                     _ = last.map(|input| input.send(terminal::END_OF_INPUT.into()));
                 }
-                Ok(Wake::Order(Order::Resize(size))) => _ = terminal.as_ref().map(|it| terminal::resize(it, size)),
+                Ok(Wake::Order(Order::Resize(size))) => {
+                    _ = terminal.as_ref().map(|it| terminal::resize(it, size))
+                }
                 Ok(Wake::Order(Order::Stop { signal, grace })) => {
                     let (name, group) = (signal_name(signal), &self.group);
-                    control.ask(format!("kill -s {name} -- -{group} || kill -{name} -{group} || :").as_bytes())?;
+                    control.ask(
+                        format!("kill -s {name} -- -{group} || kill -{name} -{group} || :").as_bytes(),
+                    )?;
                     (stopped, deadline) = (true, Instant::now().checked_add(grace));
                 }
                 Ok(Wake::Marked(said)) => {
@@ -177,7 +186,13 @@ impl Shell {
 }
 
 /// Follows one stream through its marks. `None` if it ends before the last one.
-fn read_output(stream: File, is_stdout: bool, mark: &[u8], waker: &Sender<Wake>, gate: &Receiver<Replies>) -> Option<()> {
+fn read_output(
+    stream: File,
+    is_stdout: bool,
+    mark: &[u8],
+    waker: &Sender<Wake>,
+    gate: &Receiver<Replies>,
+) -> Option<()> {
     let mut reader = BufReader::with_capacity(BUFFER, stream);
     let first = pass_until(&mut reader, mark, |_| {}).and_then(|()| rest_of_line(&mut reader)).ok()?;
     if is_stdout {

@@ -45,11 +45,17 @@ pub(crate) fn serve(place: &Place, shell: Connection, session: UnixStream) {
     _ = locked(&replies.0).shutdown(std::net::Shutdown::Both);
 }
 
-fn answer(place: &Place, shell: Connection, mut requests: BufReader<UnixStream>, replies: &Replies) -> Result<()> {
+fn answer(
+    place: &Place,
+    shell: Connection,
+    mut requests: BufReader<UnixStream>,
+    replies: &Replies,
+) -> Result<()> {
     let mut next = || wire::read_frame(&mut requests).context(ErrorKind::Other, || "read a request");
     let Request::Open(open) = next()? else { return Err(out_of_turn()) };
     let mut control = Control::lock(shell, &open.name, replies)?;
-    let mut login = open.streams.map(|streams| Shell::spawn(place, &open.run_id, streams, true)).transpose()?;
+    let mut login =
+        open.streams.map(|streams| Shell::spawn(place, &open.run_id, streams, true)).transpose()?;
     let (mut workspace, opened) = Workspace::open(&mut control, place, &open)?;
     replies.send(&Reply::Opened(opened));
     loop {
@@ -64,13 +70,17 @@ fn answer(place: &Place, shell: Connection, mut requests: BufReader<UnixStream>,
                 replies.send(&Reply::Committed);
             }
             Request::Start { tree, script } if tree == workspace.tree.id() => {
-                let (Some(streams), Some(login)) = (open.streams, login.take()) else { return Err(out_of_turn()) };
+                let (Some(streams), Some(login)) = (open.streams, login.take()) else {
+                    return Err(out_of_turn());
+                };
                 let shell = match login.ready(&mut control)? {
                     Some(shell) => shell,
                     None => {
                         replies.send(&Reply::Event(Event::LoginSkipped));
                         let bare = Shell::spawn(place, &open.run_id, streams, false)?.ready(&mut control)?;
-                        bare.ok_or(ErrorKind::Workspace.error("the runner's shell exits before it runs anything"))?
+                        bare.ok_or(
+                            ErrorKind::Workspace.error("the runner's shell exits before it runs anything"),
+                        )?
                     }
                 };
                 return shell.run(&script, control, requests, replies);

@@ -70,7 +70,9 @@ impl<'a> Workspace<'a> {
         let ours = Ledger::load(place.ledger_file()).ok().filter(|ours| token(ours.tree().id()) == held);
         let is_remembered = ours.is_some();
         let ledger = match ours {
-            _ if size == 0 || open.check == Check::Discard => Ledger::new(place.ledger_file(), Tree::default()),
+            _ if size == 0 || open.check == Check::Discard => {
+                Ledger::new(place.ledger_file(), Tree::default())
+            }
             Some(ours) => ours,
             None => Ledger::parse(place.ledger_file(), &control.ask(br#"cat "$state/ledger""#)?)
                 .map_err(|cause| failed(&cause.to_string()))?,
@@ -87,7 +89,9 @@ impl<'a> Workspace<'a> {
         let doubted = tree.iter().filter(|(path, _)| doubts_all || path.contains(&b'\n'));
         outdated.extend(doubted.map(|(path, _)| path.to_owned()));
         if open.check != Check::Nothing {
-            let tidy = |folder| shell::call("tidy_git", [dotted(folder)].into_iter().chain(LEFTOVERS.map(Vec::from)));
+            let tidy = |folder| {
+                shell::call("tidy_git", [dotted(folder)].into_iter().chain(LEFTOVERS.map(Vec::from)))
+            };
             control.ask(&git_folders(&tree).flat_map(tidy).collect::<Vec<_>>())?;
         }
         let is_known = |path: &&BString| tree.get(path).is_some_and(|entry| entry.kind != Kind::Unknown);
@@ -96,7 +100,8 @@ impl<'a> Workspace<'a> {
 
         let rewrites_ledger = !is_remembered || size == 0 || size > LEDGER_BYTES_AN_ENTRY * tree.iter().len();
         let (archive, incoming, edits, indexes) = Default::default();
-        let workspace = Self { place, open, tree, outdated, rewrites_ledger, archive, incoming, edits, indexes };
+        let workspace =
+            Self { place, open, tree, outdated, rewrites_ledger, archive, incoming, edits, indexes };
         Ok((workspace, Opened { workdir: workdir.into(), tree: before, damaged, interrupted }))
     }
 
@@ -172,7 +177,11 @@ impl<'a> Workspace<'a> {
         let batch = |condition, tree: &Tree| {
             ledger::encode_batch(condition, self.outdated.iter().map(|path| (path.as_bstr(), tree.get(path))))
         };
-        let before = if self.rewrites_ledger { ledger::encode(under_way, tree.iter()) } else { batch(under_way, tree) };
+        let before = if self.rewrites_ledger {
+            ledger::encode(under_way, tree.iter())
+        } else {
+            batch(under_way, tree)
+        };
         archive.add_file(b"before", &before)?;
         edits.iter().for_each(|(path, entry)| tree.set(path.as_bstr(), *entry));
         archive.add_file(b"after", &batch(Condition::default(), tree))?;

@@ -16,13 +16,15 @@ const MOST_COMPLETE_COMMITS: usize = 1000;
 /// How many commits the refs that are merely useful may add.
 const MOST_OPTIONAL_COMMITS: usize = 300;
 
-/// Where history starts.
+/// Where history starts and ends.
 #[derive(Debug, Default, Hash)]
 pub(super) struct Tips {
     head: Option<ObjectId>,
     bases: BTreeSet<ObjectId>,
     /// The refs worth having, by full name. Those that are not `HEAD` or a base are optional.
     refs: BTreeMap<BString, ObjectId>,
+    /// Where a shallow clone ends. Deepening it changes the history and moves no ref.
+    cut: BTreeSet<ObjectId>,
 }
 
 impl Tips {
@@ -32,7 +34,8 @@ impl Tips {
         warnings: &mut Vec<String>,
     ) -> Result<Self> {
         let Repository { checkout, refs, .. } = repository;
-        let mut tips = Self { head: refs.head, ..Self::default() };
+        let cut = parse_ids(&std::fs::read(checkout.common_folder.join("shallow")).unwrap_or_default())?;
+        let mut tips = Self { head: refs.head, cut: cut.into_iter().collect(), ..Self::default() };
         let mut want = |names: &[&[u8]]| {
             let found = names.iter().filter_map(|name| refs.all.get_key_value(name.as_bstr()));
             found.map(|(name, id)| *tips.refs.entry(name.clone()).or_insert(*id)).collect::<Vec<_>>()
@@ -50,10 +53,10 @@ impl Tips {
         };
         let default = refs.origin_head.as_ref().and_then(|name| name.strip_prefix(b"refs/remotes/origin/"));
         let bases = match (base_ref, default) {
+            // A tag's ref may name a tag object, where history needs the commit.
+            (Some(base), _) if base.starts_with("refs/tags/") => Vec::from_iter(checkout.commit(base)?),
             (Some(base), _) => match branches(base.as_bytes()) {
-                found if found.is_empty() || base.starts_with("refs/tags/") => {
-                    Vec::from_iter(checkout.commit(base)?)
-                }
+                found if found.is_empty() => Vec::from_iter(checkout.commit(base)?),
                 found => found,
             },
             (None, Some(default)) => branches(default).into_iter().take(1).collect(),
@@ -122,11 +125,7 @@ impl History {
         let mut shallow: BTreeSet<_> =
             edge.iter().filter(|commit| !commit.parents.is_empty()).map(|c| c.id).collect();
         let mut commits: Vec<_> = inner.into_iter().chain(edge).collect();
-        let own: HashSet<_> =
-            parse_ids(&std::fs::read(checkout.common_folder.join("shallow")).unwrap_or_default())?
-                .into_iter()
-                .collect();
-        shallow.extend(commits.iter().map(|commit| commit.id).filter(|id| own.contains(id)));
+        shallow.extend(commits.iter().map(|commit| commit.id).filter(|id| tips.cut.contains(id)));
         if commits.len() > MOST_COMPLETE_COMMITS {
             for tip in chosen.clone() {
                 chosen.extend(merge_bases(checkout, "--all", [head, tip])?);

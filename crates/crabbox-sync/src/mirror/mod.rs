@@ -142,6 +142,10 @@ impl Mirror<'_> {
         for path in held.filter(|path| !keep.contains(path)).collect::<Vec<_>>() {
             transfer.remove(path.as_bstr())?;
         }
+        // A command may have made the first commit, under a name that sync never placed.
+        if let Some(unborn) = refs.branch.as_ref().filter(|_| refs.head.is_none()) {
+            transfer.remove(self.path(unborn).as_bstr())?;
+        }
         index::trust_filtered_files(checkout, prefix, &mut index.recipe)?;
         let change = Change::Index { digest, recipe: Cow::Owned(index.recipe) };
         transfer.record(
@@ -165,6 +169,8 @@ impl Mirror<'_> {
         let files = [
             ("HEAD", head),
             ("config", config),
+            // Placed so that sync notices when a command packs refs, which would then outlive their files.
+            ("packed-refs", b"# pack-refs with: sorted \n".into()),
             ("info/exclude", exclude),
             ("info/attributes", own("info/attributes")),
         ];

@@ -79,7 +79,9 @@ pub(super) fn wanted(
                 .try_for_each(|listed| listed.map(|(path, object)| sorter.sort(path, object, false)))?;
         }
         let mut pairs = String::new();
-        for commit in complete.values().filter(|commit| !held.contains(&commit.tree)) {
+        // In a sparse checkout, a held tree lacks the hidden blobs that no diff needed at the time.
+        let is_sparse = repository.states.iter().any(|state| matches!(state, State::Hidden));
+        for commit in complete.values().filter(|commit| is_sparse || !held.contains(&commit.tree)) {
             sorter.wanted.insert(commit.tree, BString::default());
             let parent = commit
                 .parents

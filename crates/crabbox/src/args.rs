@@ -1,0 +1,133 @@
+//! The command line. Flags that stand for a setting come from its declaration.
+
+use std::ffi::OsString;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Arg, ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+use crabbox_core::settings::Shape;
+use crabbox_core::{Result, units};
+
+use crate::config::keys;
+use crate::go_flags::{self, SettingFlags};
+
+/// Sync a dirty checkout to a box and run a command there
+#[derive(Parser)]
+#[command(name = "crabbox", version, disable_version_flag = true, args_override_self = true)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    /// Print the version
+    #[arg(short, long, action = ArgAction::Version)]
+    version: (),
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Sync the checkout to a box and run a command there
+    Run(Run),
+    /// Show what would sync, without connecting
+    SyncPlan(SyncPlan),
+    /// Show the settings, or approve those of the repository
+    Config {
+        #[command(subcommand)]
+        action: Option<ConfigAction>,
+    },
+    /// Print the version
+    Version,
+}
+
+#[derive(Args)]
+pub struct Run {
+    /// Run the words as shell text
+    #[arg(long, conflicts_with = "any_script")]
+    pub shell: bool,
+    /// Upload this script and run it, with the words as its arguments
+    #[arg(long, value_name = "FILE", group = "any_script")]
+    pub script: Option<PathBuf>,
+    /// Read such a script from standard input
+    #[arg(long, group = "any_script", conflicts_with = "stdin")]
+    pub script_stdin: bool,
+    /// Pass standard input to the command
+    #[arg(long)]
+    pub stdin: bool,
+    /// Give the command a terminal
+    #[arg(long)]
+    pub tty: bool,
+    /// Run in this folder, given from the checkout's root
+    #[arg(long, value_name = "DIR")]
+    pub cwd: Option<PathBuf>,
+    /// End the command after this long, with status 124
+    #[arg(long, value_name = "DURATION", value_parser = units::parse_duration)]
+    pub timeout: Option<Duration>,
+    /// Also forward these variables; a final * matches a prefix
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    pub allow_env: Vec<String>,
+    /// Take allowed variables from this dotenv file
+    #[arg(long, value_name = "FILE")]
+    pub env_from_profile: Vec<PathBuf>,
+    /// Run on the workspace as it is
+    #[arg(long, conflicts_with_all = ["full_resync", "sync_only"])]
+    pub no_sync: bool,
+    /// Sync, print the workspace's path and run nothing
+    #[arg(long, conflicts_with = "any_script")]
+    pub sync_only: bool,
+    /// Empty the workspace first, build output included
+    #[arg(long, visible_alias = "fresh-sync")]
+    pub full_resync: bool,
+    /// Take over a lease that another checkout has claimed
+    #[arg(long)]
+    pub reclaim: bool,
+    /// Print timings as one line of JSON on standard error
+    #[arg(long)]
+    pub timing_json: bool,
+    /// Print each step and the full summary
+    #[arg(long, visible_alias = "debug")]
+    pub verbose: bool,
+    /// The command and its arguments
+    #[arg(value_name = "COMMAND")]
+    pub words: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub struct SyncPlan {
+    /// How many of the largest files and folders to list
+    #[arg(long, default_value = "20")]
+    pub limit: NonZeroUsize,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+    /// Name the rule that decides whether this path syncs
+    #[arg(long, value_name = "PATH")]
+    pub why: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Subcommand)]
+pub enum ConfigAction {
+    /// Print the path of your config file
+    Path,
+    /// Print each setting's value and where it comes from
+    Show,
+    /// Approve the hosts, keys and folders that this repository's config names
+    Trust,
+}
+
+pub fn command() -> clap::Command {
+    let flags = keys::all().filter_map(|setting| {
+        let flag = Arg::new(setting.key).long(setting.flag?).help(setting.help);
+        Some(match setting.shape {
+            Shape::Switch => flag.action(ArgAction::SetTrue),
+            _ => flag.value_name("VALUE"),
+        })
+    });
+    Cli::command().mut_subcommand("run", |run| run.next_help_heading("Settings").args(flags))
+}
+
+/// Exits by itself after help, the version or bad usage.
+pub fn parse() -> Result<(Cli, SettingFlags)> {
+    let command = command();
+    let (words, flags) = go_flags::rewrite(&command, std::env::args_os())?;
+    let cli = Cli::from_arg_matches(&command.get_matches_from(words));
+    Ok((cli.unwrap_or_else(|error| error.exit()), flags))
+}

@@ -1,0 +1,76 @@
+//! Dotenv files. Nothing in one is expanded or run, and no error repeats a value.
+
+use std::path::Path;
+
+use crabbox_core::shell::is_variable_name;
+use crabbox_core::{Context, ErrorKind, Result};
+
+use crate::config::file::read_text;
+
+pub fn read(file: &Path) -> Result<Vec<(String, String)>> {
+    let text = read_text(file).context(ErrorKind::Usage, || format!("read {}", file.display()));
+    let text = text.map_err(|error| error.hint("--env-from-profile takes UTF-8 lines of NAME=value"))?;
+    parse(&text.replace("\r\n", "\n")).map_err(|name| {
+        let error = ErrorKind::Usage.error(format!("{}: the value of {name} is malformed", file.display()));
+        error.hint("close its quotes, and remove any NUL byte")
+    })
+}
+
+/// Lines that assign nothing are skipped, so that a shell profile will do. Fails with a variable's name.
+fn parse(mut text: &str) -> Result<Vec<(String, String)>, String> {
+    let mut variables = Vec::new();
+    while !text.is_empty() {
+        let (line, rest) = text.split_once('\n').unwrap_or((text, ""));
+        let (before, _) = line.split_once('=').unwrap_or_default();
+        text = match before.split_whitespace().collect::<Vec<_>>()[..] {
+            [name] | ["export", name] if is_variable_name(name.as_bytes()) => {
+                let (value, rest) = value(&text[before.len() + 1..]).ok_or(name)?;
+                variables.push((name.into(), value));
+                rest
+            }
+            _ => rest,
+        };
+    }
+    Ok(variables)
+}
+
+/// The value that starts `text`, and the lines after it.
+fn value(text: &str) -> Option<(String, &str)> {
+    let quoted = text.trim_start_matches([' ', '\t']);
+    if !quoted.starts_with(['"', '\'']) {
+        let (line, rest) = text.split_once('\n').unwrap_or((text, ""));
+        let end = [" #", "\t#"].into_iter().filter_map(|comment| line.find(comment)).min();
+        return (!line.contains('\0')).then(|| (line[..end.unwrap_or(line.len())].trim().into(), rest));
+    }
+    let (mut value, mut open, mut characters) = (String::new(), None, quoted.chars());
+    while let Some(character) = characters.next() {
+        match (open, character) {
+            (None, '\n') => break,
+            (None, ' ' | '\t') => {
+                characters.find(|&next| next == '\n');
+                break;
+            }
+            (None, '"' | '\'') => open = Some(character),
+            (Some(quote), _) if character == quote => open = None,
+            (None | Some('"'), '\\') => match characters.next()? {
+                'n' => value.push('\n'),
+                escaped @ ('"' | '\\' | '$' | '`') => value.push(escaped),
+                '\'' if open.is_none() => value.push('\''),
+                other => value.extend(['\\', other]),
+            },
+            _ => value.push(character),
+        }
+    }
+    (open.is_none() && !value.contains('\0')).then_some((value, characters.as_str()))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn values_are_read_as_written_and_never_expanded() {
+        let text = "# c\nexport A = a#b # c\nif x; then\nB='$(x)\n'\\''y' # c\nC=\"q\\\"\\n\\d\"\nD=\n";
+        let expected = [("A", "a#b"), ("B", "$(x)\n'y"), ("C", "q\"\n\\d"), ("D", "")];
+        assert_eq!(super::parse(text).unwrap(), expected.map(|(name, value)| (name.into(), value.into())));
+        assert_eq!(super::parse("A='secret\nB=1"), Err("A".into()));
+    }
+}

@@ -1,0 +1,133 @@
+//! Ending a run early: on a signal, at its timeout, or when nobody reads its output.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+use std::{process, thread};
+
+use crabbox_core::{Context, ErrorKind, Result};
+use crabbox_leases::Claim;
+use crabbox_link::Controller;
+use crabbox_runner::command::is_ignored;
+use crabbox_runner::locked;
+use crabbox_runner::wire::{Control, Signal};
+use rustix::termios::{OptionalActions, Termios, tcgetattr, tcsetattr};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTERM};
+use signal_hook::iterator::Signals;
+
+use crate::ui::Ui;
+
+/// How long a command has to clean up after a signal from the user, and after one of ours.
+const USER_GRACE: Duration = Duration::from_secs(10);
+const OWN_GRACE: Duration = Duration::from_secs(2);
+/// How long the runner has, after the grace, to report the end.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reason {
+    Signal(i32),
+    Timeout,
+    OutputClosed,
+}
+
+impl Reason {
+    pub fn exit_code(self) -> u8 {
+        match self {
+            Self::Signal(number) => 128 + number as u8,
+            Self::Timeout => 124,
+            Self::OutputClosed => 128 + SIGPIPE as u8,
+        }
+    }
+}
+
+/// Holds what must be given back however the run ends.
+#[derive(Clone)]
+pub struct Stopper(Arc<Mutex<State>>, Ui);
+
+#[derive(Default)]
+struct State {
+    claim: Option<Claim>,
+    terminal: Option<Termios>,
+    controller: Option<Controller>,
+    reason: Option<Reason>,
+}
+
+impl Stopper {
+    pub fn listen(ui: &Ui) -> Result<Self> {
+        let wanted = [SIGINT, SIGTERM, SIGQUIT].into_iter().chain((!is_ignored(SIGHUP)).then_some(SIGHUP));
+        let mut signals = Signals::new(wanted).context(ErrorKind::Other, || "listen for signals")?;
+        let stopper = Self(Arc::default(), ui.clone());
+        let listener = stopper.clone();
+        thread::spawn(move || signals.forever().for_each(|number| listener.stop(Reason::Signal(number))));
+        Ok(stopper)
+    }
+
+    pub fn hold(&self, claim: Claim) {
+        locked(&self.0).claim = Some(claim);
+    }
+
+    /// From here on, there is a command to stop.
+    pub fn watch(&self, controller: Controller) {
+        locked(&self.0).controller = Some(controller);
+    }
+
+    /// Has keys go to the command's terminal as they are typed, until `release`.
+    pub fn make_terminal_raw(&self) {
+        let mut state = locked(&self.0);
+        state.terminal = tcgetattr(rustix::stdio::stdin()).ok();
+        if let Some(mut raw) = state.terminal.clone() {
+            raw.make_raw();
+            _ = tcsetattr(rustix::stdio::stdin(), OptionalActions::Now, &raw);
+        }
+    }
+
+    pub fn reason(&self) -> Option<Reason> {
+        locked(&self.0).reason
+    }
+
+    pub fn stop_after(&self, timeout: Duration) {
+        let stopper = self.clone();
+        thread::spawn(move || {
+            thread::sleep(timeout);
+            stopper.stop(Reason::Timeout);
+        });
+    }
+
+    pub fn stop(&self, reason: Reason) {
+        let mut state = locked(&self.0);
+        let is_repeat = state.reason.is_some();
+        let first = *state.reason.get_or_insert(reason);
+        let controller = state.controller.clone();
+        drop(state);
+        let Some(controller) = controller else { self.exit(first) };
+        let (signal, grace) = match reason {
+            Reason::Signal(_) if is_repeat => (Signal::Kill, Duration::ZERO),
+            Reason::Signal(SIGINT) => (Signal::Interrupt, USER_GRACE),
+            Reason::Signal(SIGHUP) => (Signal::Hangup, USER_GRACE),
+            Reason::Signal(SIGQUIT) => (Signal::Quit, USER_GRACE),
+            Reason::Signal(_) => (Signal::Terminate, USER_GRACE),
+            _ if is_repeat => return,
+            Reason::Timeout | Reason::OutputClosed => (Signal::Terminate, OWN_GRACE),
+        };
+        // Sending can block on a stalled link. Leaving ends the command too, once the runner notices.
+        thread::spawn(move || controller.send(Control::Stop { signal, grace }));
+        let stopper = self.clone();
+        thread::spawn(move || {
+            thread::sleep(if is_repeat { OWN_GRACE } else { grace + PATIENCE });
+            stopper.exit(first);
+        });
+    }
+
+    pub fn release(&self) {
+        self.1.end_progress();
+        let mut state = locked(&self.0);
+        if let Some(terminal) = state.terminal.take() {
+            _ = tcsetattr(rustix::stdio::stdin(), OptionalActions::Now, &terminal);
+        }
+        state.claim = None;
+    }
+
+    fn exit(&self, reason: Reason) -> ! {
+        self.release();
+        process::exit(reason.exit_code().into())
+    }
+}

@@ -1,0 +1,64 @@
+//! The settings that belong to no provider.
+
+use crabbox_core::settings::Setting;
+use crabbox_core::settings::Shape::{Count, Duration, GrowingList, List, Switch, Text};
+
+macro_rules! declare {
+    ($($name:ident = $setting:expr;)*) => {
+        $(pub static $name: Setting = $setting;)*
+
+        /// Every setting, the providers' too.
+        pub fn all() -> impl Iterator<Item = &'static Setting> {
+            crabbox_providers::settings().chain([$(&$name),*])
+        }
+    };
+}
+
+declare! {
+    EXCLUDE = Setting::new("sync.exclude", GrowingList, "Patterns that do not sync").alias("sync.excludes");
+    INCLUDE = Setting::new("sync.include", GrowingList, "If set, only these paths sync").alias("sync.includes");
+    DELETE = Setting::new("sync.delete", Switch, "Remove synced files that the checkout no longer has")
+        .default("true").variable("CRABBOX_SYNC_DELETE");
+    CHECKSUM = Setting::new("sync.checksum", Switch, "Read every file on both sides to find changes")
+        .default("false").variable("CRABBOX_SYNC_CHECKSUM").flag("checksum");
+    GIT_SEED = Setting::new("sync.gitSeed", Switch, "Give the workspace a Git repository")
+        .default("true").variable("CRABBOX_SYNC_GIT_SEED");
+    FINGERPRINT = Setting::new("sync.fingerprint", Switch, "Use this side's record of the last sync")
+        .default("true").variable("CRABBOX_SYNC_FINGERPRINT");
+    BASE_REF = Setting::new("sync.baseRef", Text, "The ref whose merge base is sent, in place of origin's HEAD")
+        .variable("CRABBOX_SYNC_BASE_REF");
+    SYNC_TIMEOUT = Setting::new("sync.timeout", Duration, "How long a sync may take")
+        .default("15m").variable("CRABBOX_SYNC_TIMEOUT");
+    WARN_FILES = Setting::new("sync.warnFiles", Count, "Warn at this many files")
+        .default("50000").variable("CRABBOX_SYNC_WARN_FILES");
+    WARN_BYTES = Setting::new("sync.warnBytes", Count, "Warn at this many bytes")
+        .default("5368709120").variable("CRABBOX_SYNC_WARN_BYTES");
+    FAIL_FILES = Setting::new("sync.failFiles", Count, "Refuse at this many files")
+        .default("150000").variable("CRABBOX_SYNC_FAIL_FILES");
+    FAIL_BYTES = Setting::new("sync.failBytes", Count, "Refuse at this many bytes")
+        .default("21474836480").variable("CRABBOX_SYNC_FAIL_BYTES");
+    ALLOW_LARGE = Setting::new("sync.allowLarge", Switch, "Sync even past the size limits")
+        .default("false").variable("CRABBOX_SYNC_ALLOW_LARGE").flag("force-sync-large");
+    ENV_ALLOW = Setting::new("env.allow", List, "The variables that reach the command")
+        .default("CI,NODE_OPTIONS").variable("CRABBOX_ENV_ALLOW");
+    QUEUE_TIMEOUT = Setting::new("run.queueTimeout", Duration, "How long to wait for a busy workspace")
+        .default("2m").variable("CRABBOX_RUN_QUEUE_TIMEOUT");
+    HELPER = Setting::new("runner.helper", Switch, "Use the helper; false forces plain mode")
+        .default("true").variable("CRABBOX_RUNNER_HELPER");
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_manual_lists_every_setting_as_declared() {
+        let code = |text: &str| if text.is_empty() { String::new() } else { format!("`{text}`") };
+        let row = |setting: &super::Setting| {
+            let flag = setting.flag.map(|flag| format!("--{flag}")).unwrap_or_default();
+            let cells = [setting.key, setting.default, setting.variable.unwrap_or_default(), &flag].map(code);
+            format!("| {} | {} |\n", cells.join(" | "), setting.help)
+        };
+        let table: String = super::all().map(row).collect();
+        let manual = include_str!("../../../../docs/configuration.md");
+        assert!(manual.contains(&format!("|\n{table}\n")), "docs/configuration.md should list:\n{table}");
+    }
+}

@@ -1,0 +1,44 @@
+//! The user's approval of what a repository's config asks for. It is bound to the exact values.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use crabbox_core::settings::Settings;
+use crabbox_core::{Context, ErrorKind, Result};
+use crabbox_providers::Folders;
+use sha2::{Digest, Sha256};
+
+use super::keys;
+
+type Values = BTreeMap<String, String>;
+
+fn file(folders: &Folders, root: &Path) -> PathBuf {
+    let name: String =
+        Sha256::digest(root.as_os_str().as_bytes()).iter().map(|b| format!("{b:02x}")).collect();
+    folders.state.join("trust").join(name + ".json")
+}
+
+fn asked(settings: &Settings) -> Values {
+    keys::all()
+        .filter_map(|setting| Some((setting.key.into(), settings.asks_for_trust(setting)?.into())))
+        .collect()
+}
+
+/// An approval that cannot be read approves nothing.
+pub fn approved(settings: &Settings, folders: &Folders, root: &Path) -> Values {
+    if std::env::var_os("CRABBOX_TRUST_REPO_CONFIG").is_some_and(|value| value == "1") {
+        return asked(settings);
+    }
+    fs::read(file(folders, root)).ok().and_then(|text| serde_json::from_slice(&text).ok()).unwrap_or_default()
+}
+
+pub fn approve(settings: &Settings, folders: &Folders, root: &Path) -> Result<Values> {
+    let (values, file) = (asked(settings), file(folders, root));
+    (fs::create_dir_all(folders.state.join("trust")))
+        .and_then(|()| fs::write(&file, serde_json::to_vec(&values)?))
+        .context(ErrorKind::Other, || format!("write {}", file.display()))
+        .map_err(|error| error.hint("set XDG_STATE_HOME to a folder that you can write"))?;
+    Ok(values)
+}

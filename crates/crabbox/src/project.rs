@@ -1,0 +1,62 @@
+//! The folder that Crabbox was started in: its checkout, its settings, and what syncs from it.
+
+use std::path::PathBuf;
+
+use crabbox_core::settings::Settings;
+use crabbox_core::{Context, ErrorKind, Result};
+use crabbox_providers::{Folders, Request};
+use crabbox_sync::{Checkout, Limits, Rule, Rules, Scan, Size};
+
+use crate::config::{self, keys};
+use crate::go_flags::SettingFlags;
+use crate::ui::Ui;
+
+pub struct Project {
+    pub current: PathBuf,
+    /// The checkout's root, or the current folder outside Git.
+    pub root: PathBuf,
+    pub checkout: Result<Checkout>,
+    pub folders: Folders,
+    pub settings: Settings,
+}
+
+impl Project {
+    pub fn open(flags: &SettingFlags, ui: &Ui) -> Result<Self> {
+        let current = std::env::current_dir().context(ErrorKind::Usage, || "find the current folder")?;
+        let checkout = Checkout::find(&current);
+        let root = checkout.as_ref().map_or(&current, |checkout| &checkout.root).clone();
+        let folders = config::folders()?;
+        let settings = config::load(&folders, &root, flags, ui)?;
+        Ok(Self { current, root, checkout, folders, settings })
+    }
+
+    pub fn request(&self) -> Request<'_> {
+        Request { settings: &self.settings, folders: &self.folders, checkout: &self.root }
+    }
+
+    pub fn checkout(&self) -> Result<&Checkout> {
+        self.checkout.as_ref().map_err(Clone::clone)
+    }
+
+    pub fn rules(&self) -> Result<Rules> {
+        let rules =
+            |setting| self.settings.list(setting).map(|(text, source)| Rule::new(text, source)).collect();
+        let workspaces = crabbox_providers::own_folder(&self.request());
+        let own = [&self.folders.state, &self.folders.cache].into_iter().chain(&workspaces);
+        let own: Vec<_> = own.map(PathBuf::as_path).collect();
+        Rules::load(&self.checkout()?.root, rules(&keys::EXCLUDE), rules(&keys::INCLUDE), &own)
+    }
+
+    pub fn scan(&self) -> Result<Scan> {
+        Scan::new(self.checkout()?, self.rules()?)
+    }
+
+    pub fn limits(&self) -> Limits {
+        let count = |setting| self.settings.count(setting).unwrap_or(u64::MAX);
+        Limits {
+            warn: Size { files: count(&keys::WARN_FILES), bytes: count(&keys::WARN_BYTES) },
+            fail: Size { files: count(&keys::FAIL_FILES), bytes: count(&keys::FAIL_BYTES) },
+            allow_large: self.settings.switch(&keys::ALLOW_LARGE),
+        }
+    }
+}
