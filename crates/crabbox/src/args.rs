@@ -71,7 +71,7 @@ pub struct Run {
     #[arg(long, conflicts_with_all = ["full_resync", "sync_only"])]
     pub no_sync: bool,
     /// Sync, print the workspace's path and run nothing
-    #[arg(long, conflicts_with = "any_script")]
+    #[arg(long, conflicts_with_all = ["any_script", "stdin", "tty", "cwd", "timeout"])]
     pub sync_only: bool,
     /// Empty the workspace first, build output included
     #[arg(long, visible_alias = "fresh-sync")]

@@ -11,15 +11,13 @@ use std::time::{Duration, Instant};
 
 use bstr::BString;
 use crabbox_core::{Context, Error, ErrorKind, Result, shell};
-use crabbox_runner::command::{INTERRUPTED, LINGER, login, terminal};
+use crabbox_runner::command::{INTERRUPTED, KILLED, LINGER, login, terminal};
 use crabbox_runner::wire::{self, Control as Order, Event, Reply, Request, Signal, Streams};
 
 use super::control::Control;
 use super::{Replies, new_mark};
 use crate::connection::{BUFFER, pass_until, rest_of_line};
 use crate::launch::Place;
-
-const KILLED: u8 = 137;
 
 /// A login shell on the runner that is starting up, or waiting for its script.
 pub(super) struct Shell {

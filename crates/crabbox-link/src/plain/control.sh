@@ -2,7 +2,7 @@
 # Plain mode's control session. It holds the workspace's lock, and runs each line that the laptop sends.
 
 is_folder() { [ -d "$1" ] && [ ! -L "$1" ]; }
-unlock_folder() { [ -r "$1" ] && [ -w "$1" ] && [ -x "$1" ] || chmod u+rwx "$1"; }
+unlock_folder() { { [ -r "$1" ] && [ -w "$1" ] && [ -x "$1" ]; } || chmod u+rwx "$1"; }
 
 erase() {
   [ -e "$1" ] || [ -L "$1" ] || return 0

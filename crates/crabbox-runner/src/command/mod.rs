@@ -14,6 +14,7 @@ pub(crate) use family::{adopt_orphans, end_abandoned_run, end_descendants};
 
 /// The status of a command that Ctrl-C ended.
 pub const INTERRUPTED: u8 = 130;
+pub const KILLED: u8 = 137;
 /// How long output is awaited after the command exits. What it left behind may hold that open for good.
 pub const LINGER: Duration = Duration::from_millis(500);
 

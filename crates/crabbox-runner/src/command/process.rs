@@ -32,7 +32,6 @@ pub(crate) struct Process {
 }
 
 impl Process {
-    #[expect(clippy::zombie_processes, reason = "`wait` reaps every child, adopted ones too")]
     pub fn spawn(run_id: &str, streams: Streams, read_login_files: bool) -> io::Result<Self> {
         let mut command = Command::new("sh");
         command.arg("-c").arg(OsStr::from_bytes(&login::launcher(read_login_files)));

@@ -52,6 +52,7 @@ impl Tips {
             want(&[&origin, &remote, &local, short])
         };
         let default = refs.origin_head.as_ref().and_then(|name| name.strip_prefix(b"refs/remotes/origin/"));
+        let usual = default.map_or_else(Vec::new, &mut branches);
         let bases = match (base_ref, default) {
             // A tag's ref may name a tag object, where history needs the commit.
             (Some(base), _) if base.starts_with("refs/tags/") => Vec::from_iter(checkout.commit(base)?),
@@ -59,7 +60,7 @@ impl Tips {
                 found if found.is_empty() => Vec::from_iter(checkout.commit(base)?),
                 found => found,
             },
-            (None, Some(default)) => branches(default).into_iter().take(1).collect(),
+            (None, Some(_)) => usual.into_iter().take(1).collect(),
             (None, None) => [branches(b"main"), branches(b"master")].concat().into_iter().take(1).collect(),
         };
         if let Some(base) = base_ref.filter(|_| bases.is_empty()) {

@@ -104,7 +104,10 @@ impl<'de> Visitor<'de> for Section<'_> {
                     let text = map.next_value::<Option<String>>()?.unwrap_or_default();
                     setting.parse(&text).map_err(|cause| A::Error::custom(format!("{key}: {cause}")))?
                 };
-                self.contents.values.extend(value.map(|value| (setting, value)));
+                // The other spelling wins, wherever it stands in the file.
+                let is_outranked = setting.alias.is_some() && key == setting.key;
+                let at = if is_outranked { 0 } else { self.contents.values.len() };
+                self.contents.values.splice(at..at, value.map(|value| (setting, value)));
             } else if self.names().any(|known| known == name) {
                 map.next_value_seed(Section { prefix: key + ".", contents: self.contents })?;
             } else if let Some(known) = self.near_miss(&name).filter(|_| !name.starts_with("x-")) {

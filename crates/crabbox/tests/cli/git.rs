@@ -208,7 +208,7 @@ fn submodules_are_repositories_with_the_same_status() {
             world.sh(&format!("cd vendor/lib; {step}"));
             agree(world, &question);
         }
-        world.sh("git rm -qf vendor/lib; git commit -qm gone");
+        world.sh("git rm -qf vendor/lib; git commit -qm gone; rmdir vendor");
         agree(world, &format!("{STATUS}; ls"));
     });
 }
@@ -240,7 +240,7 @@ fn what_a_command_does_to_the_repository_is_undone() {
         for deed in [
             COMMIT,
             &format!("git switch -qc elsewhere; {COMMIT}"),
-            "git reset -q --hard origin/main; touch .git/index.lock",
+            "git reset -q --hard HEAD~1; touch .git/index.lock",
             &format!("{COMMIT}; git gc -q --prune=now"),
             "rm -rf .git",
         ] {

@@ -338,7 +338,7 @@ fn ctrl_c_in_a_terminal_ends_the_whole_tree() {
 #[test]
 fn a_terminal_can_be_had_without_one_here() {
     on_every_runner(|world| {
-        let mut run = Run::start(world, &["--tty", "--shell", "[ -t 1 ] && echo ready; wc -c"]);
+        let mut run = Run::start(world, &["--tty", "--stdin", "--shell", "[ -t 1 ] && echo ready; wc -c"]);
         run.says("ready\r\n");
         run.child.stdin.take().unwrap().write_all(b"abc").unwrap();
         assert!(run.exits(0).contains("3\r\n"));

@@ -334,7 +334,7 @@ fn a_laptop_that_lost_its_cache_still_knows_what_to_remove() {
     on_every_runner(|world| {
         world.sh("echo a >kept; echo a >gone; echo a >damaged");
         world.remote("echo b >damaged");
-        world.sh(r#"rm gone; find "$XDG_CACHE_HOME" -name ledger -exec rm {} +"#);
+        world.sh(r#"rm gone; rm -r "$XDG_CACHE_HOME/crabbox/sync""#);
         assert_eq!(changes(world, &[]), [1, 1]);
         assert_syncs(world);
     });
@@ -378,7 +378,7 @@ fn full_resync_starts_from_nothing_even_with_a_damaged_record() {
     on_every_runner(|world| {
         world.write("file", "content");
         world.remote("mkdir built; touch built/app; chmod 500 built; echo x | tee ../.crabbox/*/ledger");
-        world.sh(r#"find "$XDG_CACHE_HOME" -name ledger -exec rm {} +"#);
+        world.sh(r#"rm -r "$XDG_CACHE_HOME/crabbox/sync""#);
         world.run(&["--", "true"]).fails(6, "--full-resync");
         assert_eq!(world.run(&["--full-resync", "--", "ls"]).success().stdout, "file\n");
         assert_syncs(world);

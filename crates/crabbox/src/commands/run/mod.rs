@@ -39,6 +39,9 @@ fn attempt(
     report: &mut Report,
 ) -> Result<u8> {
     let invocation = Invocation::new(arguments)?;
+    if arguments.sync_only && !arguments.words.is_empty() {
+        ui.warn("--sync-only runs nothing, so the command is left out");
+    }
     let environment = Environment::new(arguments, &project.settings, ui)?;
     if !arguments.no_sync {
         project.checkout()?;

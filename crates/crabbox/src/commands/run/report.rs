@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use bstr::{BString, ByteSlice};
 use crabbox_core::{Result, units};
+use crabbox_runner::command::KILLED;
 use crabbox_sync::Sent;
 use serde_json::{Value, json};
 
@@ -96,6 +97,7 @@ impl Report {
     pub fn finish(&self, outcome: Result<u8>, arguments: &Run, ui: &Ui) -> u8 {
         let status = match (&outcome, self.stopped) {
             (Err(error), _) => ui.error(error),
+            (Ok(KILLED), Some(reason)) => reason.exit_code(),
             (Ok(status), None | Some(Reason::Signal(_))) => *status,
             (Ok(_), Some(reason)) => reason.exit_code(),
         };
