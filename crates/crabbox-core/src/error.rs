@@ -9,10 +9,16 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum ErrorKind {
     Other,
     Usage,
+    NotFound,
     Unreachable,
     Sync,
     Workspace,
+    /// Before any command started, so trying again is safe.
     LinkLost,
+    /// The link was lost for good after the command may have started.
+    ResultUnknown,
+    /// The runner can be reached, but the run is no longer there.
+    RunnerGone,
 }
 
 impl ErrorKind {
@@ -20,10 +26,11 @@ impl ErrorKind {
         match self {
             Self::Other => 1,
             Self::Usage => 2,
+            Self::NotFound => 4,
             Self::Unreachable => 5,
             Self::Sync => 6,
             Self::Workspace => 7,
-            Self::LinkLost => 255,
+            Self::LinkLost | Self::ResultUnknown | Self::RunnerGone => 255,
         }
     }
 

@@ -6,6 +6,10 @@ pub fn run_id(random: u64) -> String {
     format!("run_{:012x}", random >> 16)
 }
 
+pub fn is_run_id(text: &str) -> bool {
+    text.strip_prefix("run_").is_some_and(|hex| hex.len() == 12 && hex.bytes().all(|b| b.is_ascii_hexdigit()))
+}
+
 /// Twelve hex digits that stay the same for the same parts, in every release.
 pub fn fingerprint(parts: &[&[u8]]) -> String {
     format!("{:012x}", xxhash_rust::xxh3::xxh3_64(&parts.join(&0)) >> 16)

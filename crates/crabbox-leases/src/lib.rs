@@ -16,15 +16,45 @@ pub struct Claim {
     guard: File,
     /// Locked in shared mode by every run that holds the claim, so a killed run holds nothing.
     users: File,
-    /// Whether an earlier command left the claim there to stay.
-    is_kept: bool,
 }
+
+type Fields = Map<String, Value>;
 
 /// Marks a claim that lasts only while a run holds it.
 const TRANSIENT: &str = "transient";
+/// The runs that hold it with no process here, until their results are collected.
+const DETACHED_RUNS: &str = "detachedRuns";
 
 impl Claim {
     pub fn take(state: &Path, lease: &Lease, provider: &str, checkout: &Path, reclaim: bool) -> Result<Self> {
+        let root = checkout.to_string_lossy();
+        Self::edit(state, &lease.id, |fields| {
+            if let Some(other) = fields.get("repoRoot").and_then(Value::as_str).filter(|other| *other != root)
+            {
+                if !reclaim {
+                    let error = ErrorKind::Usage
+                        .error(format!("lease {} is claimed by the checkout {other}", lease.id));
+                    return Err(error.hint("pass --reclaim to take it over"));
+                }
+                fields.remove(DETACHED_RUNS);
+            }
+            let now = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
+            fields.entry("claimedAt").or_insert(now.as_str().into());
+            let own = [
+                ("leaseID", &*lease.id),
+                ("slug", &lease.slug),
+                ("provider", provider),
+                ("repoRoot", &root),
+                ("lastUsedAt", &now),
+            ];
+            let details = lease.details.iter().map(|(name, value)| (*name, value.as_str()));
+            let filled = own.into_iter().chain(details).filter(|(_, value)| !value.is_empty());
+            fields.extend(filled.map(|(name, value)| (name.into(), value.into())));
+            Ok(())
+        })
+    }
+
+    fn edit(state: &Path, lease_id: &str, change: impl FnOnce(&mut Fields) -> Result<()>) -> Result<Self> {
         let failed = |cause: io::Error| {
             let error =
                 ErrorKind::Other.error(format!("cannot keep a claim in {}: {cause}", state.display()));
@@ -33,40 +63,16 @@ impl Claim {
         let (claims, locks) = (state.join("claims"), state.join("claim-locks"));
         fs::create_dir_all(&claims).and_then(|()| fs::create_dir_all(&locks)).map_err(failed)?;
         let open =
-            |kind| File::options().create(true).append(true).open(locks.join(format!("{}.{kind}", lease.id)));
+            |kind| File::options().create(true).append(true).open(locks.join(format!("{lease_id}.{kind}")));
         let (guard, users) = (open("lock").map_err(failed)?, open("users").map_err(failed)?);
         guard.lock().map_err(failed)?;
 
-        let file = claims.join(format!("{}.json", lease.id));
+        let file = claims.join(format!("{lease_id}.json"));
         let mut fields = read(&file)?;
-        if fields.contains_key(TRANSIENT) && users.try_lock().is_ok() {
-            fields.clear();
+        if fields.is_empty() || is_unused(&fields, &users) {
+            fields = Fields::from_iter([(TRANSIENT.into(), true.into())]);
         }
-        let root = checkout.to_string_lossy();
-        if let Some(other) =
-            fields.get("repoRoot").and_then(Value::as_str).filter(|other| *other != root && !reclaim)
-        {
-            let error =
-                ErrorKind::Usage.error(format!("lease {} is claimed by the checkout {other}", lease.id));
-            return Err(error.hint("pass --reclaim to take it over"));
-        }
-        let is_kept = !fields.is_empty() && !fields.contains_key(TRANSIENT);
-        if !is_kept {
-            fields.insert(TRANSIENT.into(), true.into());
-        }
-        let now = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
-        fields.entry("claimedAt").or_insert(now.as_str().into());
-        let own = [
-            ("leaseID", &*lease.id),
-            ("slug", &lease.slug),
-            ("provider", provider),
-            ("repoRoot", &root),
-            ("lastUsedAt", &now),
-        ];
-        let details = lease.details.iter().map(|(name, value)| (*name, value.as_str()));
-        let filled = own.into_iter().chain(details).filter(|(_, value)| !value.is_empty());
-        fields.extend(filled.map(|(name, value)| (name.into(), value.into())));
-
+        change(&mut fields)?;
         let write = || {
             let mut draft = tempfile::NamedTempFile::new_in(&claims)?;
             draft.write_all(format!("{:#}\n", Value::Object(fields)).as_bytes())?;
@@ -75,11 +81,28 @@ impl Claim {
             guard.unlock()
         };
         write().map_err(failed)?;
-        Ok(Self { file, guard, users, is_kept })
+        Ok(Self { file, guard, users })
     }
 }
 
-fn read(file: &Path) -> Result<Map<String, Value>> {
+/// Has the lease's claim outlast this process for a detached run, or no longer.
+pub fn note_detached_run(state: &Path, lease_id: &str, run_id: &str, is_pending: bool) -> Result<()> {
+    let change = |fields: &mut Fields| {
+        let known = fields.remove(DETACHED_RUNS).and_then(|runs| serde_json::from_value(runs).ok());
+        let mut runs: Vec<String> = known.unwrap_or_default();
+        runs.retain(|other| other != run_id);
+        runs.extend(is_pending.then(|| run_id.into()));
+        fields.extend((!runs.is_empty()).then(|| (DETACHED_RUNS.into(), runs.into())));
+        Ok(())
+    };
+    Claim::edit(state, lease_id, change).map(drop)
+}
+
+fn is_unused(fields: &Fields, users: &File) -> bool {
+    fields.contains_key(TRANSIENT) && !fields.contains_key(DETACHED_RUNS) && users.try_lock().is_ok()
+}
+
+fn read(file: &Path) -> Result<Fields> {
     let text = match fs::read(file) {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
         other => other,
@@ -96,7 +119,7 @@ fn read(file: &Path) -> Result<Map<String, Value>> {
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        if !self.is_kept && self.guard.lock().is_ok() && self.users.try_lock().is_ok() {
+        if self.guard.lock().is_ok() && read(&self.file).is_ok_and(|fields| is_unused(&fields, &self.users)) {
             _ = fs::remove_file(&self.file);
         }
         _ = self.users.unlock();

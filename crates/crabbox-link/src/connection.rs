@@ -19,7 +19,8 @@ pub(crate) const BUFFER: usize = 256 << 10;
 /// The streams are sockets, because those have timeouts and can be shut down from any thread.
 pub(crate) struct Connection {
     pub input: UnixStream,
-    pub output: BufReader<UnixStream>,
+    /// Unbuffered, so that it can change hands between any two frames.
+    pub output: UnixStream,
     complaints: Option<mpsc::Receiver<Vec<u8>>>,
 }
 
@@ -27,6 +28,7 @@ impl Connection {
     pub fn open(transport: &Transport, script: &[u8]) -> Result<Self> {
         let start = || {
             let ((input, stdin), (output, stdout)) = (UnixStream::pair()?, UnixStream::pair()?);
+            _ = rustix::net::sockopt::set_socket_send_buffer_size(&stdout, 4 * BUFFER);
             let mut command = transport.command(script, false);
             command.stdin(OwnedFd::from(stdin)).stdout(OwnedFd::from(stdout)).stderr(Stdio::piped());
             let mut child = command.spawn()?;
@@ -40,7 +42,6 @@ impl Connection {
                 drop(complain);
                 child.wait()
             });
-            let output = BufReader::with_capacity(BUFFER, output);
             io::Result::Ok(Self { input, output, complaints: Some(complaints) })
         };
         start().context(ErrorKind::Unreachable, || format!("connect to {}", transport.name()))
@@ -48,17 +49,18 @@ impl Connection {
 
     /// A connection to something in this process.
     pub fn over(stream: UnixStream) -> io::Result<Self> {
-        Ok(Self {
-            input: stream.try_clone()?,
-            output: BufReader::with_capacity(BUFFER, stream),
-            complaints: None,
-        })
+        Ok(Self { input: stream.try_clone()?, output: stream, complaints: None })
+    }
+
+    pub fn lift_timeouts(&self) {
+        _ = self.input.set_write_timeout(None).and(self.output.set_read_timeout(None));
     }
 
     /// Skips to `marker`, and returns the rest of its line.
     pub fn line_after(&mut self, marker: &[u8]) -> io::Result<String> {
-        pass_until(&mut self.output, marker, |_| {})?;
-        rest_of_line(&mut self.output)
+        let mut reader = BufReader::with_capacity(1, &self.output);
+        pass_until(&mut reader, marker, |_| {})?;
+        rest_of_line(&mut reader)
     }
 
     /// The end of what was written to stderr. A jump host's ssh may hold that open, so the wait is short.
@@ -72,7 +74,7 @@ impl Connection {
     }
 
     pub fn lost(&self) -> Error {
-        ErrorKind::LinkLost.error(format!("lost the link to the runner: {}", self.last_words()))
+        ErrorKind::LinkLost.error(format!("link lost: {}", self.last_words()))
     }
 }
 

@@ -1,5 +1,6 @@
 //! Getting from a connection to something that speaks the helper's protocol.
 
+use std::ffi::OsString;
 use std::fs;
 use std::io::{self, Write};
 use std::os::unix::net::UnixStream;
@@ -9,10 +10,11 @@ use std::time::Duration;
 
 use crabbox_core::{Context, ErrorKind, Result, id, shell, units};
 use crabbox_runner::wire::{GREETING, HELLO};
+use serde::{Deserialize, Serialize};
 
 use crate::connection::Connection;
+use crate::job::Notice;
 use crate::plain;
-use crate::session::Notice;
 use crate::transport::Transport;
 
 /// How long a login, or any one step of installing the helper, may take.
@@ -26,26 +28,22 @@ const PLATFORMS: [(&str, &str); 4] = [
 ];
 
 /// A lease's folder on a runner, and what this side keeps for it.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Place {
+    pub checkout: OsString,
     pub transport: Transport,
     /// Relative to the runner's home. Empty for the default.
     pub work_root: String,
     pub lease_id: String,
     /// The folder that holds the helpers, or `None` for plain mode.
-    pub helpers: Option<PathBuf>,
+    pub helpers: Option<OsString>,
     /// A folder on this side. Losing it only makes the next run slower.
-    pub cache: PathBuf,
+    pub cache: OsString,
 }
 
 impl Place {
     pub(crate) fn ledger_file(&self) -> PathBuf {
-        self.cache.join("ledger")
-    }
-
-    /// Whether this side has synced to it before.
-    pub fn is_warm(&self) -> bool {
-        self.ledger_file().exists()
+        Path::new(&self.cache).join("ledger")
     }
 
     /// A script that defines `functions`, enters the lease's folder and makes the `call`.
@@ -75,7 +73,7 @@ fn helpers_in(folder: &Path) -> Vec<Helper> {
 
 /// A connection on which the runner is choosing between the helper and plain mode.
 pub(crate) struct Launch {
-    connection: Connection,
+    pub connection: Connection,
     helpers: Vec<Helper>,
     mark: String,
     first_request: Vec<u8>,
@@ -84,7 +82,7 @@ pub(crate) struct Launch {
 impl Launch {
     /// Returns at once. If the runner has the helper, the request is answered without another round trip.
     pub fn begin(place: &Place, first_request: Vec<u8>) -> Result<Self> {
-        let helpers = place.helpers.as_deref().map(helpers_in).unwrap_or_default();
+        let helpers = place.helpers.as_deref().map(Path::new).map(helpers_in).unwrap_or_default();
         let mark = format!("{:032x}", fastrand::u128(..));
         let offers = helpers.iter().flat_map(|Helper { platform, program }| {
             [platform.to_string(), id::fingerprint(&[program]), program.len().to_string()]
@@ -102,7 +100,7 @@ impl Launch {
         let Self { mut connection, helpers, mark, first_request } = self;
         let mut is_pending = true;
         loop {
-            let greeting = (connection.output.get_ref().set_read_timeout(Some(PATIENCE)))
+            let greeting = (connection.output.set_read_timeout(Some(PATIENCE)))
                 .and_then(|()| connection.input.set_write_timeout(Some(PATIENCE)))
                 .and_then(|()| connection.line_after(GREETING.as_bytes()))
                 .map_err(|cause| match cause.kind() {
@@ -120,16 +118,15 @@ impl Launch {
             is_pending = false;
             match greeting.split_once(' ').unwrap_or((&greeting, "")) {
                 ("upload", platform) => {
-                    notify(Notice::Installing);
+                    notify(Notice::Step("installing the helper".into()));
                     let helper = helpers.iter().find(|helper| helper.platform == platform);
                     _ = helper.map(|helper| connection.input.write_all(&helper.program));
                 }
                 ("plain", reason) => {
-                    notify(Notice::Plain(if place.helpers.is_some() {
-                        reason
-                    } else {
-                        "the helper is turned off"
-                    }));
+                    notify(match place.helpers {
+                        Some(_) => Notice::Plain(reason.into()),
+                        None => Notice::Step("using plain mode".into()),
+                    });
                     return Ok((stand_in(place, connection, &first_request)?, false));
                 }
                 ("refused", _) => {
@@ -150,7 +147,7 @@ impl Launch {
 
 fn stand_in(place: &Place, shell: Connection, first_request: &[u8]) -> Result<Connection> {
     let start = || {
-        shell.output.get_ref().set_read_timeout(None)?;
+        shell.lift_timeouts();
         let (mut ours, theirs) = UnixStream::pair()?;
         ours.write_all(first_request)?;
         let place = place.clone();

@@ -1,18 +1,29 @@
 //! Reaching a runner, and having it hold a tree and run a command.
 //!
-//! A `Session` always speaks the helper's protocol. Where no helper fits, a thread on this side
-//! answers in its place and drives the runner's shell.
+//! A client hands a `Job` to the *link*, which keeps the connection, the scan and the ledger between
+//! runs. The link is a background process, or else a thread. Once the command has started, the client
+//! reads the runner's stream itself, and connects again by itself if that breaks.
+//!
+//! The link always speaks the helper's protocol. Where no helper fits, a thread on this side answers in
+//! its place and drives the runner's shell.
 
+mod client;
 mod connection;
+mod follow;
+mod job;
+mod keeper;
 mod launch;
 mod plain;
+mod record;
+mod server;
 mod session;
 mod ssh;
 mod transport;
-mod update;
 
+pub use client::{Client, Outcome};
+pub use follow::{Controller, Following, Happening};
+pub use job::{Job, Notice, ROOT_VARIABLE, Sync, Synced, Task};
 pub use launch::Place;
-pub use session::{Connecting, Controller, Notice, Session};
+pub use server::{LINK_ARGUMENT, serve};
 pub use ssh::{Ssh, SshTarget};
-pub use transport::Transport;
-pub use update::Update;
+pub use transport::{Address, Transport};

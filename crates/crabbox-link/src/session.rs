@@ -1,138 +1,165 @@
-//! This side of the helper's protocol: one workspace, and at most one command.
+//! This side of the helper's protocol, up to the start of a command.
 
 use std::io::{self, Write};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use crabbox_core::{Context, Error, ErrorKind, Result, units};
+use crabbox_runner::frame::{self, garbled};
 use crabbox_runner::locked;
-use crabbox_runner::tree::TreeId;
-use crabbox_runner::wire::{self, Batch, Change, Control, Event, Open, Opened, Reply, Request, garbled};
-use crabbox_sync::{Destination, Sent};
+use crabbox_runner::wire::{self, Batch, Change, Opened, Reply, Request};
+use crabbox_sync::Destination;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::connection::Connection;
-use crate::launch::{Launch, Place};
+use crate::job::{Job, Notice};
 
 /// Large enough to compress well, and small enough that both ends work at once.
 const BATCH: usize = 512 << 10;
+/// How much is sent on an assumption before the answer is awaited. ssh would wait about here anyway.
+const MOST_ASSUMED_BYTES: usize = 2 << 20;
 /// A wait for the lock that is shorter than this is just the last run leaving.
-const NOTICEABLE: Duration = Duration::from_millis(300);
+pub(crate) const NOTICEABLE: Duration = Duration::from_millis(500);
 
-/// What a session is doing, for whoever draws it.
-pub enum Notice<'a> {
-    Installing,
-    /// With the reason.
-    Plain(&'a str),
-    Queued,
-    Sending(&'a Sent),
-}
-
-pub struct Connecting(Launch, Place);
-
-pub struct Session {
-    pub(crate) place: Place,
-    connection: Connection,
-    controller: Controller,
-    has_helper: bool,
-    changes: Vec<u8>,
-    /// When the step at hand fails, and with what.
-    deadline: Option<(Instant, Error)>,
-    started: bool,
-}
-
-/// Reaches the command from any thread.
+/// Writes whole requests from any thread, and a ping now and then.
 #[derive(Clone)]
-pub struct Controller(Arc<Sender>);
+pub(crate) struct Sender(Arc<(UnixStream, Mutex<()>)>);
 
-struct Sender {
-    stream: Mutex<UnixStream>,
-    untaken_input: Mutex<usize>,
-    input_taken: Condvar,
-}
-
-impl Controller {
-    fn request(&self, request: &Request) -> io::Result<()> {
-        let frame = wire::frame(request);
-        let mut stream = locked(&self.0.stream);
-        // Nothing may follow half a frame.
-        stream.write_all(&frame).inspect_err(|_| _ = stream.shutdown(Shutdown::Write))
-    }
-
-    /// Input waits until the command has room for it. A lost link is reported by `next_event`.
-    pub fn send(&self, control: Control) {
-        if let Control::Input(bytes) = &control {
-            let untaken = locked(&self.0.untaken_input);
-            let room = self.0.input_taken.wait_while(untaken, |untaken| *untaken >= wire::INPUT_WINDOW);
-            *room.unwrap_or_else(PoisonError::into_inner) += bytes.len();
-        }
-        _ = self.request(&Request::Control(control));
-    }
-}
-
-impl Connecting {
-    pub fn finish(self, notify: &dyn Fn(Notice)) -> Result<Session> {
-        let Self(launch, place) = self;
-        let (connection, has_helper) = launch.finish(&place, notify)?;
-        let stream = connection.input.try_clone().context(ErrorKind::Other, || "share the connection")?;
-        let sender =
-            Arc::new(Sender { stream: stream.into(), untaken_input: 0.into(), input_taken: Condvar::new() });
-        let pinger = Arc::downgrade(&sender);
+impl Sender {
+    pub fn new(stream: UnixStream) -> Self {
+        let sender = Self(Arc::new((stream, Mutex::new(()))));
+        let pinger = Arc::downgrade(&sender.0);
         thread::spawn(move || {
             loop {
                 thread::sleep(wire::PING_INTERVAL);
-                if pinger.upgrade().is_none_or(|sender| Controller(sender).request(&Request::Ping).is_err()) {
+                if pinger.upgrade().is_none_or(|stream| Self(stream).send(&Request::Ping).is_err()) {
                     return;
                 }
             }
         });
-        let (controller, changes) = (Controller(sender), Vec::new());
-        Ok(Session { place, connection, controller, has_helper, changes, deadline: None, started: false })
+        sender
+    }
+
+    pub fn send(&self, request: &Request) -> io::Result<()> {
+        let frame = frame::encode(request);
+        let (mut stream, _writing) = (&self.0.0, locked(&self.0.1));
+        // Nothing may follow half a frame.
+        stream.write_all(&frame).inspect_err(|_| _ = stream.shutdown(Shutdown::Write))
+    }
+
+    pub fn close(&self) {
+        _ = self.0.0.shutdown(Shutdown::Write);
     }
 }
 
+/// Whether the workspace is as the turn assumed.
+enum Assumption {
+    /// With the number of bytes sent on it.
+    Untested(usize),
+    Holds,
+    /// With the reply that showed it.
+    Wrong(Reply),
+}
+
+pub(crate) struct Session {
+    pub connection: Connection,
+    pub sender: Sender,
+    pub has_helper: bool,
+    compresses: bool,
+    changes: Vec<u8>,
+    assumption: Assumption,
+    /// When the step at hand fails, and with what.
+    deadline: Option<(Instant, Error)>,
+}
+
+pub(crate) fn queue_timed_out(holder: &str, limit: Duration) -> Error {
+    let cause = format!("another run has had the workspace for over {}", units::duration(limit));
+    let stop = if holder.is_empty() { "stop it".into() } else { format!("`crabbox cancel {holder}`") };
+    ErrorKind::Workspace
+        .error(cause)
+        .hint(format!("wait for it or {stop}, raise run.queueTimeout, or run from a second Git worktree"))
+}
+
 impl Session {
-    /// Starts to connect and to open the workspace, and returns at once.
-    pub fn connect(place: Place, open: Open) -> Result<Connecting> {
-        Ok(Connecting(Launch::begin(&place, wire::frame(&Request::Open(open)))?, place))
+    pub fn new(connection: Connection, has_helper: bool, is_remote: bool) -> Result<Self> {
+        let stream = connection.input.try_clone().context(ErrorKind::Other, || "share the connection")?;
+        let (sender, compresses, assumption) =
+            (Sender::new(stream), has_helper && is_remote, Assumption::Holds);
+        Ok(Self {
+            connection,
+            sender,
+            has_helper,
+            compresses,
+            changes: Vec::new(),
+            assumption,
+            deadline: None,
+        })
+    }
+
+    /// Between turns, anything to read means that the connection has ended.
+    pub fn is_quiet(&self) -> bool {
+        poll(&mut [PollFd::new(&self.connection.output, PollFlags::IN)], Some(&Timespec::default())) == Ok(0)
+    }
+
+    pub fn assume(&mut self) {
+        self.assumption = Assumption::Untested(0);
+    }
+
+    /// Waits to hear whether the assumption holds.
+    pub fn test_assumption(&mut self) -> Result<bool> {
+        if let Assumption::Untested(_) = self.assumption {
+            self.assumption = match self.receive()? {
+                Reply::Opened(Opened { is_as_assumed: true, .. }) => Assumption::Holds,
+                reply => Assumption::Wrong(reply),
+            };
+        }
+        Ok(!self.assumed_wrongly())
+    }
+
+    pub fn assumed_wrongly(&self) -> bool {
+        matches!(self.assumption, Assumption::Wrong(_))
     }
 
     /// Waits for the workspace, and tells whether another run had it first.
-    pub fn opened(
-        &mut self,
-        queue: Duration,
-        sync: Duration,
-        notify: &dyn Fn(Notice),
-    ) -> Result<(Opened, bool)> {
-        let mut was_queued = false;
-        loop {
-            self.limit_sync(sync);
-            match self.receive()? {
-                Reply::Opened(opened) => return Ok((opened, was_queued)),
-                Reply::Queued => was_queued = true,
-                _ => return Err(out_of_turn()),
+    pub fn opened(&mut self, job: &Job, notify: &dyn Fn(Notice)) -> Result<(Opened, bool)> {
+        self.limit_sync(job.sync_timeout);
+        let reply = match std::mem::replace(&mut self.assumption, Assumption::Holds) {
+            Assumption::Wrong(reply) => {
+                self.changes.clear();
+                self.request(&Request::Retry).map(|()| reply)
             }
-            let cause = format!("another run has had the workspace for over {}", units::duration(queue));
-            let hint = "wait for it or stop it, raise run.queueTimeout, or run from a second Git worktree";
-            let gave_up = ErrorKind::Workspace.error(cause).hint(hint);
-            let start = Instant::now();
-            self.deadline = Some((start + NOTICEABLE.min(queue), gave_up.clone()));
-            let mut turn = self.receive();
-            if turn.as_ref().is_err_and(|error| error.cause == gave_up.cause) {
-                notify(Notice::Queued);
-                self.deadline = Some((start + queue, gave_up));
-                turn = self.receive();
-            }
-            let Reply::Admitted = turn? else { return Err(out_of_turn()) };
+            _ => self.receive(),
+        };
+        let holder = match reply? {
+            Reply::Opened(opened) => return Ok((opened, false)),
+            Reply::Queued(holder) => holder,
+            _ => return Err(out_of_turn()),
+        };
+        let (start, gave_up) = (Instant::now(), queue_timed_out(&holder, job.queue_timeout));
+        self.deadline = Some((start + NOTICEABLE.min(job.queue_timeout), gave_up.clone()));
+        let mut turn = self.receive();
+        if turn.as_ref().is_err_and(|error| error.cause == gave_up.cause) {
+            notify(Notice::Queued(holder));
+            self.deadline = Some((start + job.queue_timeout, gave_up));
+            turn = self.receive();
         }
+        let Reply::Admitted = turn? else { return Err(out_of_turn()) };
+        self.opened(job, notify).map(|(opened, _)| (opened, true))
     }
 
-    fn limit_sync(&mut self, limit: Duration) {
+    pub fn limit_sync(&mut self, limit: Duration) {
         let cause = format!("the sync did not finish in {}", units::duration(limit));
         let hint = "see what is large with `crabbox sync-plan`, or raise sync.timeout";
         self.deadline = Some((Instant::now() + limit, ErrorKind::Sync.error(cause).hint(hint)));
+    }
+
+    /// For as long as a command runs.
+    pub fn lift_limit(&mut self) {
+        self.deadline = None;
+        self.connection.lift_timeouts();
     }
 
     fn time_left(&self) -> Result<Option<Duration>> {
@@ -141,9 +168,9 @@ impl Session {
         left.map(Some).ok_or_else(|| error.clone())
     }
 
-    pub(crate) fn request(&mut self, request: &Request) -> Result<()> {
+    pub fn request(&mut self, request: &Request) -> Result<()> {
         _ = self.connection.input.set_write_timeout(self.time_left()?);
-        if self.controller.request(request).is_ok() {
+        if self.sender.send(request).is_ok() {
             return Ok(());
         }
         // The runner's last words say more than a broken pipe does.
@@ -152,82 +179,60 @@ impl Session {
         }
     }
 
-    pub(crate) fn receive(&mut self) -> Result<Reply> {
-        if self.deadline.is_some() {
-            _ = self.connection.output.get_ref().set_read_timeout(self.time_left()?);
-        }
-        let error = match wire::read_frame(&mut self.connection.output) {
-            Ok(Reply::Failed(error)) => error,
-            Ok(reply) => return Ok(reply),
-            Err(cause) => match (cause.kind(), &self.deadline) {
+    pub fn receive(&mut self) -> Result<Reply> {
+        _ = self.connection.output.set_read_timeout(self.time_left()?);
+        match frame::read(&self.connection.output) {
+            Ok(Reply::Failed(error)) => Err(error),
+            Ok(reply) => Ok(reply),
+            Err(cause) => Err(match (cause.kind(), &self.deadline) {
                 (io::ErrorKind::WouldBlock, Some((_, error))) => error.clone(),
-                (io::ErrorKind::InvalidData, _) => ErrorKind::LinkLost
-                    .error(cause)
-                    .hint("a startup file on the runner may have left something running that prints"),
+                (io::ErrorKind::InvalidData, _) => noise(cause),
                 _ => self.connection.lost(),
-            },
-        };
-        Err(match error.kind {
-            ErrorKind::LinkLost if error.hint.is_some() => error,
-            ErrorKind::LinkLost if self.started => {
-                error.hint("the command's result is unknown, and it was not started a second time")
-            }
-            ErrorKind::LinkLost => error.hint("the command did not start; run again"),
-            _ => error,
-        })
+            }),
+        }
     }
 
-    pub(crate) fn flush_changes(&mut self) -> Result<()> {
+    pub fn flush_changes(&mut self) -> Result<()> {
         let batch = match std::mem::take(&mut self.changes) {
             changes if changes.is_empty() => return Ok(()),
-            changes if self.has_helper && self.place.transport.is_remote() => Batch::compressed(&changes),
+            changes if self.compresses => Batch::compressed(&changes),
             changes => Batch::Raw(changes.into()),
         };
         self.request(&Request::Changes(batch))
     }
-
-    /// Asks for the command. It may follow a commit that is still on its way: the runner checks the tree.
-    pub fn start(&mut self, tree: TreeId, script: Vec<u8>) -> Result<Controller> {
-        self.started = true;
-        self.request(&Request::Start { tree, script: script.into() })?;
-        _ = self.connection.input.set_write_timeout(None);
-        Ok(self.controller.clone())
-    }
-
-    pub fn next_event(&mut self) -> Result<Event> {
-        if self.deadline.take().is_some() {
-            _ = self.connection.output.get_ref().set_read_timeout(None);
-        }
-        loop {
-            match self.receive()? {
-                Reply::Event(event) => return Ok(event),
-                Reply::InputTaken(length) => {
-                    let mut untaken = locked(&self.controller.0.untaken_input);
-                    *untaken = untaken.saturating_sub(length);
-                    self.controller.0.input_taken.notify_all();
-                }
-                _ => return Err(out_of_turn()),
-            }
-        }
-    }
 }
 
 impl Drop for Session {
-    /// Tells the runner that we are gone, even while a controller lives on.
+    /// Tells the runner that we are gone, even while a sender lives on.
     fn drop(&mut self) {
-        _ = self.connection.input.shutdown(Shutdown::Write);
+        self.sender.close();
     }
 }
 
 impl Destination for Session {
     fn send(&mut self, change: &Change) -> Result<()> {
-        self.changes = wire::append(change, std::mem::take(&mut self.changes));
-        if self.changes.len() < BATCH { Ok(()) } else { self.flush_changes() }
+        self.changes = frame::append(change, std::mem::take(&mut self.changes));
+        if self.changes.len() < BATCH {
+            return Ok(());
+        }
+        if let Assumption::Untested(sent) = &mut self.assumption {
+            *sent += self.changes.len();
+            if *sent > MOST_ASSUMED_BYTES && !self.test_assumption()? {
+                return Err(ErrorKind::Sync.error("the workspace is not as it was left"));
+            }
+        }
+        self.flush_changes()
     }
 
-    fn makes_packs(&self) -> bool {
+    fn has_helper(&self) -> bool {
         self.has_helper
     }
+}
+
+pub(crate) fn noise(cause: io::Error) -> Error {
+    ErrorKind::Other
+        .error(cause)
+        .hint("a startup file on the runner may have left something running that prints")
 }
 
 pub(crate) fn out_of_turn() -> Error {

@@ -1,11 +1,15 @@
 //! The system `ssh`, with the user's own configuration underneath our few requirements.
 
-use std::fs::{self, DirBuilder};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use crabbox_core::{Context, ErrorKind, Result, id};
+use crabbox_runner::frame;
+use crabbox_runner::stamp::{Time, Witnesses};
+use serde::{Deserialize, Serialize};
+
+use crate::transport::socket_folder;
 
 /// What would prompt, hang, or put something else on our stream is turned off.
 const REQUIRED: [&str; 13] = [
@@ -23,55 +27,42 @@ const REQUIRED: [&str; 13] = [
     "UpdateHostKeys=no",
     "VisualHostKey=no",
 ];
-/// A socket's path holds about 100 bytes, of which ssh and our file name take 30.
-const LONGEST_SOCKET_FOLDER: usize = 70;
 
 /// What is left out is whatever `ssh HOST` would use.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct SshTarget {
     pub host: String,
     pub user: Option<String>,
     pub port: Option<u16>,
-    pub key: Option<PathBuf>,
+    pub key: Option<String>,
     /// Where a host key that the user's own files lack is kept.
-    pub known_hosts: PathBuf,
+    pub known_hosts: String,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Ssh {
     /// `user@host:port`, as ssh resolves them.
     pub(crate) destination: String,
     pub user: String,
     pub port: String,
-    host: String,
+    pub(crate) target: SshTarget,
     options: Vec<String>,
     /// The options that a user would type to try the same login.
     login: String,
 }
 
 impl Ssh {
-    pub fn resolve(target: &SshTarget) -> Result<Self> {
+    pub fn resolve(target: SshTarget) -> Result<Self> {
         let mut options = target.login_options()?;
         let login = options.iter().chain([&target.host]).map(String::as_str).collect::<Vec<_>>().join(" ");
-        let resolved = Command::new("ssh")
-            .arg("-G")
-            .args(&options)
-            .args(["--", &target.host])
-            .stdin(Stdio::null())
-            .output()
-            .context(ErrorKind::Unreachable, || "run ssh")
-            .map_err(|error| error.hint("install the OpenSSH client and put it on the PATH"))?;
-        if !resolved.status.success() {
-            let reason = String::from_utf8_lossy(resolved.stderr.trim_ascii());
-            let error = ErrorKind::Usage.error(format!("ssh refuses its configuration: {reason}"));
-            return Err(error.hint(format!("correct it until `ssh -G {login}` works")));
-        }
-        let config = String::from_utf8_lossy(&resolved.stdout);
+        let sockets = socket_folder()?;
+        let config = configuration(&options, &target.host, &login, &sockets)?;
         let own = |key: &str| {
             config.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')).unwrap_or_default()
         };
 
-        let known_hosts = &target.known_hosts;
+        let known_hosts = Path::new(&target.known_hosts);
         known_hosts
             .parent()
             .map_or(Ok(()), fs::create_dir_all)
@@ -89,7 +80,7 @@ impl Ssh {
         let mut chosen = vec![
             format!("UserKnownHostsFile={}", files.join(" ")),
             format!("Ciphers={}", ciphers.join(",")),
-            format!("ControlPath={}", quoted(&socket_folder()?.join(socket).to_string_lossy())),
+            format!("ControlPath={}", quoted(&sockets.join(socket).to_string_lossy())),
         ];
         if own("stricthostkeychecking") != "true" {
             chosen.push("StrictHostKeyChecking=accept-new".into());
@@ -99,12 +90,12 @@ impl Ssh {
         }
         options
             .extend(chosen.into_iter().chain(REQUIRED.map(String::from)).map(|option| format!("-o{option}")));
-        let (user, port, host) = (own("user").to_owned(), own("port").to_owned(), target.host.clone());
+        let (user, port) = (own("user").to_owned(), own("port").to_owned());
         Ok(Self {
             destination: format!("{user}@{}:{port}", own("hostname")),
             user,
             port,
-            host,
+            target,
             options,
             login,
         })
@@ -115,7 +106,7 @@ impl Ssh {
         command.args(&self.options).args([
             if terminal { "-tt" } else { "-T" },
             "--",
-            &self.host,
+            &self.target.host,
             remote_command,
         ]);
         command
@@ -145,33 +136,62 @@ impl SshTarget {
         options.extend(self.port.map(|port| format!("-p{port}")));
         if let Some(key) = &self.key {
             fs::File::open(key)
-                .context(ErrorKind::Usage, || format!("read the SSH key {}", key.display()))
+                .context(ErrorKind::Usage, || format!("read the SSH key {key}"))
                 .map_err(|error| error.hint("correct ssh.key, or leave it out to use ssh's own keys"))?;
-            options.push(format!("-oIdentityFile={}", quoted(&key.to_string_lossy())));
+            options.push(format!("-oIdentityFile={}", quoted(key)));
             options.push("-oIdentitiesOnly=yes".into());
         }
         Ok(options)
     }
 }
 
+/// What `ssh -G` prints. That takes as long as the rest of a warm run, so it is kept while ssh's files stay.
+fn configuration(options: &[String], host: &str, login: &str, folder: &Path) -> Result<String> {
+    let key = frame::encode(&(options, host, std::env::var_os("PATH"), std::env::var_os("HOME")));
+    let kept = folder.join(id::fingerprint(&[&key]) + ".ssh");
+    let known = fs::read(&kept).and_then(|bytes| frame::read::<(Witnesses, String)>(&bytes[..]));
+    if let Some((_, config)) = known.ok().filter(|(files, _)| files.are_unchanged()) {
+        return Ok(config);
+    }
+    let read_at = Time::now();
+    let resolved =
+        (Command::new("ssh").args(["-G", "-v"]).args(options).args(["--", host]).stdin(Stdio::null()))
+            .output()
+            .context(ErrorKind::Unreachable, || "run ssh")
+            .map_err(|error| error.hint("install the OpenSSH client and put it on the PATH"))?;
+    let [config, log] =
+        [resolved.stdout, resolved.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+    if !resolved.status.success() {
+        let reason: Vec<_> = log.lines().skip(1).filter(|line| !line.starts_with("debug")).collect();
+        let error = ErrorKind::Usage.error(format!("ssh refuses its configuration: {}", reason.join("\n")));
+        return Err(error.hint(format!("correct it until `ssh -G {login}` works")));
+    }
+    let home = std::env::home_dir().unwrap_or_default();
+    let files = log.lines().filter_map(|line| line.strip_prefix("debug1: Reading configuration data "));
+    let patterns =
+        log.lines().filter_map(|line| line.split_once(": include ")?.1.strip_suffix(" matched no files"));
+    let mut is_fixed = config.contains("\ncanonicalizehostname false");
+    let mut witnesses = Witnesses::default();
+    for file in files.chain(patterns).chain(["~/.ssh/config"]) {
+        let file = file.strip_prefix("~/").map_or(PathBuf::from(file), |rest| home.join(rest));
+        let text = fs::read_to_string(&file).unwrap_or_default().to_lowercase();
+        let asks_outside = |line: &str| {
+            let line = line.trim_start();
+            (line.starts_with("match") && (line.contains("exec") || line.contains("localnetwork")))
+                || line.contains("${")
+        };
+        let folder = file.parent().unwrap_or(&file).to_owned();
+        is_fixed &= !text.lines().any(asks_outside) && !folder.to_string_lossy().contains(['*', '?', '[']);
+        // A new file in the folder may match an `Include`.
+        [folder, file].into_iter().for_each(|path| witnesses.add(path, read_at));
+    }
+    if is_fixed {
+        _ = fs::write(kept, frame::encode(&(witnesses, &config)));
+    }
+    Ok(config)
+}
+
 /// A path as ssh_config(5) reads it.
 fn quoted(path: &str) -> String {
     format!("\"{}\"", path.replace('%', "%%").replace('\\', r"\\").replace('"', "\\\""))
-}
-
-/// A folder with a short path that only this user can enter.
-fn socket_folder() -> Result<PathBuf> {
-    let user = rustix::process::geteuid().as_raw();
-    let runtime = std::env::var_os("XDG_RUNTIME_DIR").map(|folder| Path::new(&folder).join("crabbox"));
-    let runtime =
-        runtime.filter(|path| path.is_absolute() && path.as_os_str().len() <= LONGEST_SOCKET_FOLDER);
-    let shared = PathBuf::from(format!("/tmp/crabbox-{user}"));
-    let is_private = |folder: &PathBuf| {
-        _ = DirBuilder::new().mode(0o700).create(folder);
-        folder.symlink_metadata().is_ok_and(|it| it.is_dir() && it.uid() == user && it.mode() & 0o077 == 0)
-    };
-    runtime.into_iter().chain([shared.clone()]).find(is_private).ok_or_else(|| {
-        let error = ErrorKind::Other.error(format!("{} is not a private folder of yours", shared.display()));
-        error.hint("remove it, or set XDG_RUNTIME_DIR")
-    })
 }

@@ -1,28 +1,63 @@
 //! Ways to have a runner's `sh` run a script, with its streams connected to ours.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
+use std::fs::DirBuilder;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crabbox_core::{Error, ErrorKind, shell};
+use crabbox_core::{Error, ErrorKind, Result, shell};
 use crabbox_runner::command::detach;
+use serde::{Deserialize, Serialize};
 
-use crate::ssh::Ssh;
+use crate::ssh::{Ssh, SshTarget};
 
-#[derive(Clone, Debug)]
+/// What a fresh login has, so that only allowlisted variables reach a command on this machine too.
+pub(crate) const INHERITED: [&str; 8] =
+    ["HOME", "LANG", "LOGNAME", "PATH", "SHELL", "TMPDIR", "USER", "XDG_CACHE_HOME"];
+/// A socket's path holds about 100 bytes, of which ssh and our file name take 30.
+const LONGEST_SOCKET_FOLDER: usize = 70;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Transport {
-    /// This machine, with only these variables set.
-    Local(Vec<(OsString, OsString)>),
-    Ssh(Ssh),
+    Local,
+    Ssh(Box<Ssh>),
+}
+
+/// What it takes to make a transport again later. Run records store it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Address {
+    Local,
+    Ssh(SshTarget),
+}
+
+impl Address {
+    pub fn resolve(self) -> Result<Transport> {
+        match self {
+            Self::Local => Ok(Transport::Local),
+            Self::Ssh(target) => Ssh::resolve(target).map(|ssh| Transport::Ssh(ssh.into())),
+        }
+    }
 }
 
 impl Transport {
+    pub fn address(&self) -> Address {
+        match self {
+            Self::Local => Address::Local,
+            Self::Ssh(ssh) => Address::Ssh(ssh.target.clone()),
+        }
+    }
+
     pub(crate) fn command(&self, script: &[u8], terminal: bool) -> Command {
         let mut command = match self {
-            Self::Local(environment) => {
+            Self::Local => {
                 let mut command = Command::new("/bin/sh");
                 command.arg("-c").arg(OsStr::from_bytes(script));
-                command.env_clear().envs(environment.iter().cloned());
+                let inherited =
+                    INHERITED.into_iter().filter_map(|name| Some((name, std::env::var_os(name)?)));
+                command.env_clear().envs(inherited);
                 command
             }
             Self::Ssh(ssh) => ssh.command(&shell::for_any_login_shell(script), terminal),
@@ -33,13 +68,13 @@ impl Transport {
 
     /// Whether bytes cost enough to be worth compressing.
     pub(crate) fn is_remote(&self) -> bool {
-        !matches!(self, Self::Local(_))
+        !matches!(self, Self::Local)
     }
 
     /// Names the runner in messages.
     pub fn name(&self) -> &str {
         match self {
-            Self::Local(_) => "this machine",
+            Self::Local => "this machine",
             Self::Ssh(ssh) => &ssh.destination,
         }
     }
@@ -48,8 +83,25 @@ impl Transport {
     pub(crate) fn unreachable(&self, reason: &str) -> Error {
         let error = ErrorKind::Unreachable.error(format!("cannot reach {}: {reason}", self.name()));
         match self {
-            Self::Local(_) => error,
+            Self::Local => error,
             Self::Ssh(ssh) => error.hint(ssh.hint(reason)),
         }
     }
+}
+
+/// A folder with a short path that only this user can enter.
+pub(crate) fn socket_folder() -> Result<PathBuf> {
+    let user = rustix::process::geteuid().as_raw();
+    let runtime = std::env::var_os("XDG_RUNTIME_DIR").map(|folder| Path::new(&folder).join("crabbox"));
+    let runtime =
+        runtime.filter(|path| path.is_absolute() && path.as_os_str().len() <= LONGEST_SOCKET_FOLDER);
+    let shared = PathBuf::from(format!("/tmp/crabbox-{user}"));
+    let is_private = |folder: &PathBuf| {
+        _ = DirBuilder::new().mode(0o700).create(folder);
+        folder.symlink_metadata().is_ok_and(|it| it.is_dir() && it.uid() == user && it.mode() & 0o077 == 0)
+    };
+    runtime.into_iter().chain([shared.clone()]).find(is_private).ok_or_else(|| {
+        let error = ErrorKind::Other.error(format!("{} is not a private folder of yours", shared.display()));
+        error.hint("remove it, or set XDG_RUNTIME_DIR")
+    })
 }

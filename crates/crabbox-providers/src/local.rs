@@ -6,9 +6,6 @@ use crabbox_link::Transport;
 
 use crate::{Adapter, Lease, Request};
 
-/// What a fresh login has, so that only allowlisted variables travel here too.
-const INHERITED: [&str; 8] = ["HOME", "LANG", "LOGNAME", "PATH", "SHELL", "TMPDIR", "USER", "XDG_CACHE_HOME"];
-
 pub static WORK_ROOT: Setting = Setting::new(
     "local.workRoot",
     Shape::Text,
@@ -31,11 +28,10 @@ fn resolve(request: &Request) -> Result<Lease> {
     let work_root = work_root.into_os_string().into_string().map_err(|path| {
         ErrorKind::Usage.error(format!("{} is not UTF-8", path.display())).hint("set local.workRoot")
     })?;
-    let inherited = INHERITED.into_iter().filter_map(|name| Some((name.into(), std::env::var_os(name)?)));
     Ok(Lease {
         id: format!("local_{}", request.checkout_fingerprint()),
         slug: "local".into(),
-        transport: Transport::Local(inherited.collect()),
+        transport: Transport::Local,
         work_root,
         details: Vec::new(),
     })

@@ -66,12 +66,12 @@ fn resolve(request: &Request) -> Result<Lease> {
             return Err(error.hint("use at most 100 letters, digits, dots, dashes and underscores"));
         }
     };
-    let ssh = Ssh::resolve(&SshTarget {
+    let ssh = Ssh::resolve(SshTarget {
         host: host.to_owned(),
         user: either(&USER, &SSH_USER)?.map(String::from),
         port: either(&PORT, &SSH_PORT)?.map(parse_port).transpose()?,
-        key: request.path(&SSH_KEY)?,
-        known_hosts: request.folders.state.join("known_hosts"),
+        key: request.path(&SSH_KEY)?.map(|key| key.to_string_lossy().into()),
+        known_hosts: request.folders.state.join("known_hosts").to_string_lossy().into(),
     })?;
     let work_root = either(&WORK_ROOT, &crate::WORK_ROOT)?.unwrap_or_default().to_owned();
     let details = vec![
@@ -81,5 +81,5 @@ fn resolve(request: &Request) -> Result<Lease> {
         ("staticWorkRoot", work_root.clone()),
     ];
     let slug = id::slug(settings.text(&NAME)?.unwrap_or(host));
-    Ok(Lease { id, slug, transport: Transport::Ssh(ssh), work_root, details })
+    Ok(Lease { id, slug, transport: Transport::Ssh(ssh.into()), work_root, details })
 }

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::folder::unless_missing;
+use crate::stamp::Stamp;
 use crate::tree::{Entry, Tree};
 
 const HEADER: &[u8] = b"crabbox ledger 1\n";
@@ -37,18 +38,24 @@ pub struct Ledger {
     unsaved: Vec<BString>,
     /// How many edits the file holds, or `None` if it cannot be appended to.
     stored: Option<usize>,
+    /// The file as we last read or wrote it.
+    stamp: Option<Stamp>,
+    /// What `roll_back` restores, oldest first.
+    undo: Option<Vec<(BString, Option<Entry>)>>,
 }
 
 impl Ledger {
     /// A ledger that replaces whatever the file holds when it is saved.
     pub fn new(file: PathBuf, tree: Tree) -> Self {
-        Self { file, tree, condition: Condition::default(), unsaved: Vec::new(), stored: None }
+        let (condition, unsaved, stored, stamp, undo) = Default::default();
+        Self { file, tree, condition, unsaved, stored, stamp, undo }
     }
 
     /// A missing file is an empty ledger. A damaged one is `InvalidData`.
     pub fn load(file: PathBuf) -> io::Result<Self> {
+        let stamp = Stamp::of(&file);
         match unless_missing(fs::read(&file))? {
-            Some(bytes) => Self::parse(file, &bytes),
+            Some(bytes) => Ok(Self { stamp, ..Self::parse(file, &bytes)? }),
             None => Ok(Self::new(file, Tree::default())),
         }
     }
@@ -69,7 +76,7 @@ impl Ledger {
             batch
                 .edits
                 .into_iter()
-                .for_each(|(path, entry)| ledger.tree.set(path, entry.map(Cow::into_owned)));
+                .for_each(|(path, entry)| _ = ledger.tree.set(path, entry.map(Cow::into_owned)));
         }
         Ok(Self { stored: Some(stored), ..ledger })
     }
@@ -87,9 +94,26 @@ impl Ledger {
     }
 
     pub fn set(&mut self, path: &BStr, entry: Option<Entry>) {
-        self.tree.set(path, entry);
+        let old = self.tree.set(path, entry);
+        self.undo.iter_mut().for_each(|undo| undo.push((path.to_owned(), old)));
         if self.stored.is_some() {
             self.unsaved.push(path.to_owned());
+        }
+    }
+
+    /// Whether no other process has written the file since we read or wrote it.
+    pub fn is_current(&self) -> bool {
+        self.stamp.is_some() && self.stamp == Stamp::of(&self.file)
+    }
+
+    /// Makes the edits from here to the next save ones that `roll_back` can undo.
+    pub fn begin(&mut self) {
+        self.undo = Some(Vec::new());
+    }
+
+    pub fn roll_back(&mut self) {
+        for (path, old) in self.undo.take().into_iter().flatten().rev() {
+            self.tree.set(path.as_bstr(), old);
         }
     }
 
@@ -110,7 +134,7 @@ impl Ledger {
                 Some(length)
             }
         };
-        self.condition = condition;
+        (self.condition, self.stamp, self.undo) = (condition, Stamp::of(&self.file), None);
         Ok(())
     }
 }
@@ -126,7 +150,7 @@ pub fn encode_batch<'a>(
     edits: impl Iterator<Item = (&'a BStr, Option<&'a Entry>)>,
 ) -> Vec<u8> {
     let edits = edits.map(|(path, entry)| (path, entry.map(Cow::Borrowed))).collect();
-    let mut bytes = crate::wire::append(&Batch { condition, edits }, vec![0; 16]);
+    let mut bytes = crate::frame::append(&Batch { condition, edits }, vec![0; 16]);
     let (length, checksum) = (bytes.len() as u64 - 16, xxh3_64(&bytes[16..]));
     bytes[..16].copy_from_slice([length, checksum].map(u64::to_le_bytes).as_flattened());
     bytes

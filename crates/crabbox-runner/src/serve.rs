@@ -1,61 +1,65 @@
-//! The helper's main loop: one workspace and at most one command, for the laptop on its stdio.
+//! The helper's main loop: turn after turn on one workspace, for the laptop on its stdio.
 
-use std::fs::{self, File};
-use std::io::{self, BufReader, Read, Write};
+use std::fs::File;
+use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::os::fd::AsFd;
-use std::path::{Path, PathBuf};
+use std::os::unix::net::UnixStream;
 use std::process::{self, ExitCode};
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, mpsc};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bstr::BString;
 use crabbox_core::{Context, Error, ErrorKind, Result};
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::process::Pid;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
-use crate::command::process::{Process, pump, signal_group, wait};
-use crate::command::{INTERRUPTED, adopt_orphans, end_abandoned_run, end_descendants, terminal};
-use crate::locked;
-use crate::wire::{self, Control, Event, Open, Reply, Request, Signal, Streams, garbled};
+use crate::frame::{self, garbled};
+use crate::lock::{EVICTION, Lock};
+use crate::run::{self, Order, RunFiles, Spare};
+use crate::stamp::Metadata;
+use crate::wire::{self, Open, Reply, Request, Streams};
 use crate::workspace::Workspace;
+use crate::{locked, strays};
 
-/// How long a process has to terminate when nobody is waiting for what it says.
-const PARTING_GRACE: Duration = Duration::from_millis(300);
+const LOCK_POLL: Duration = Duration::from_millis(10);
 
-/// The command's process group, from the start of its shell until it has exited.
-static RUNNING: Mutex<Option<Pid>> = Mutex::new(None);
 /// Held while the workspace is between two trees.
 static COMMITTING: Mutex<()> = Mutex::new(());
 
 enum Wake {
     Request(Request),
-    Exited(io::Result<u8>),
+    /// The supervisor has written its last frame to our stream.
+    StreamReturned,
 }
 
 struct Server {
-    output: Mutex<File>,
-    inbox: Mutex<mpsc::Receiver<Wake>>,
+    output: File,
+    inbox: mpsc::Receiver<Wake>,
     waker: mpsc::SyncSender<Wake>,
+    spare: Option<Spare>,
+    /// The run that the laptop follows, or last followed.
+    supervisor: Option<UnixStream>,
 }
 
 pub fn serve() -> ExitCode {
-    let Ok(server) = Server::start() else { return ExitCode::FAILURE };
-    let Err(error) = server.session() else { return ExitCode::SUCCESS };
+    if std::env::args_os().nth(1).is_some_and(|argument| argument == run::SUPERVISE) {
+        return run::supervise().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    }
+    let Ok(mut server) = Server::start() else { return ExitCode::FAILURE };
+    let Err(error) = server.serve();
     server.send(&Reply::Failed(error));
     leave()
 }
 
-/// Exits without leaving a command running or a commit half done.
+/// Exits without leaving a commit half done. A run goes on without us.
 fn leave() -> ! {
     let _between_commits = locked(&COMMITTING);
-    let running = locked(&RUNNING);
-    if let Some(group) = *running {
-        end_descendants(group, PARTING_GRACE);
-    }
     process::exit(1)
+}
+
+fn out_of_turn() -> Error {
+    ErrorKind::Other.error(garbled("a request out of turn"))
 }
 
 /// The laptop's stream, which counts as ended when it has been silent for too long.
@@ -74,70 +78,157 @@ impl Read for Laptop {
 impl Server {
     fn start() -> io::Result<Self> {
         let mut output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+        crate::widen_pipe(&output);
         output.write_all(format!("{}{}\n", wire::GREETING, wire::HELLO).as_bytes())?;
-        adopt_orphans();
-        let mut signals = signal_hook::iterator::Signals::new([SIGHUP, SIGINT, SIGTERM])?;
+        let mut signals = signal_hook::iterator::Signals::new([SIGHUP, SIGINT, SIGTERM, EVICTION.as_raw()])?;
         thread::spawn(move || signals.forever().next().map(|_| leave()));
+        thread::spawn(run::prune);
 
         let (waker, inbox) = mpsc::sync_channel(8);
         let mut laptop = BufReader::new(Laptop(io::stdin().as_fd().try_clone_to_owned()?.into()));
         let requests = waker.clone();
         thread::spawn(move || {
+            let mut is_feedback = false;
             loop {
-                match wire::read_frame(&mut laptop) {
+                match frame::read(&mut laptop) {
                     Ok(Request::Ping) => {}
-                    Ok(request) => _ = requests.send(Wake::Request(request)),
-                    Err(_) => leave(),
+                    Ok(request) => {
+                        is_feedback = matches!(request, Request::Run(_));
+                        _ = requests.send(Wake::Request(request));
+                    }
+                    Err(_) => {
+                        // The laptop's last words may be for the run, and not passed on yet.
+                        thread::sleep(if is_feedback { Duration::from_millis(200) } else { Duration::ZERO });
+                        leave()
+                    }
                 }
             }
         });
-        Ok(Self { output: Mutex::new(output), inbox: Mutex::new(inbox), waker })
+        Ok(Self { output, inbox, waker, spare: None, supervisor: None })
     }
 
     fn send(&self, reply: &Reply) {
-        let frame = wire::frame(reply);
-        if locked(&self.output).write_all(&frame).is_err() {
+        if frame::write(&self.output, reply).is_err() {
             leave();
         }
     }
 
-    fn next_request(&self) -> Option<Request> {
-        if let Ok(Wake::Request(request)) = locked(&self.inbox).recv() { Some(request) } else { None }
+    /// The next thing for the helper itself. Feedback goes to the run.
+    fn next(&self) -> Wake {
+        loop {
+            match self.inbox.recv() {
+                Ok(Wake::Request(Request::Run(feedback))) => {
+                    _ = self.supervisor.as_ref().map(|supervisor| frame::write(supervisor, &feedback));
+                }
+                Ok(wake) => return wake,
+                Err(_) => leave(),
+            }
+        }
     }
 
-    fn session(&self) -> Result<()> {
-        let out_of_turn = || ErrorKind::Other.error(garbled("a request out of turn"));
-        let Some(Request::Open(open)) = self.next_request() else { return Err(out_of_turn()) };
-        let mut workspace = Workspace::lock(&open.name, |reply| self.send(reply))
-            .context(ErrorKind::Workspace, || "lock the workspace")?;
-        let marker = workspace.state.join("running");
-        if let Some(run_id) = fs::read_to_string(&marker).unwrap_or_default().split_whitespace().next() {
-            end_abandoned_run(run_id);
-            _ = fs::remove_file(&marker);
-        }
-        let mut shell = open.streams.map(|streams| spawn(&open, streams, true)).transpose()?;
-        self.send(&Reply::Opened(workspace.open(open.check).map_err(sync_error)?));
+    fn next_request(&self) -> Result<Request> {
+        if let Wake::Request(request) = self.next() { Ok(request) } else { Err(out_of_turn()) }
+    }
+
+    fn serve(&mut self) -> Result<std::convert::Infallible> {
+        let mut kept: Option<Workspace> = None;
         loop {
-            let done = match self.next_request() {
-                Some(Request::List) => {
-                    self.send(&Reply::listing(workspace.tree()));
-                    Ok(())
+            match self.next_request()? {
+                Request::Open(open) => {
+                    let workspace = match kept.take().filter(|workspace| workspace.name == open.name) {
+                        Some(workspace) => Ok(workspace),
+                        None => Workspace::new(&open.name),
+                    };
+                    let workspace =
+                        kept.insert(workspace.context(ErrorKind::Workspace, || "find the workspace")?);
+                    let is_free = self.turn(&open, workspace)?;
+                    let damaged = if open.stays && is_free { workspace.look_around() } else { Vec::new() };
+                    self.send(&Reply::Idle(damaged));
+                    if open.stays && self.spare.is_none() {
+                        self.spare = Spare::spawn(Streams::Pipes).ok();
+                    }
                 }
-                Some(Request::Changes(batch)) => {
-                    batch.unpack().and_then(|changes| workspace.accept(&changes))
+                Request::Follow(follow) => {
+                    if let Some(supervisor) = run::follow(&follow, &self.output)? {
+                        self.lend_stream(supervisor)?;
+                    }
                 }
-                Some(Request::Commit(tree)) => {
+                _ => return Err(out_of_turn()),
+            }
+        }
+    }
+
+    fn skip_to_retry(&self) -> Result<()> {
+        while !matches!(self.next_request()?, Request::Retry) {}
+        Ok(())
+    }
+
+    /// Waits for the workspace's lock. Returns whether that took waiting, which voids any assumption.
+    fn lock(&self, open: &Open, workspace: &Workspace) -> Result<(Lock, bool)> {
+        let cannot = || "lock the workspace";
+        let lock = Lock::open(&workspace.state).context(ErrorKind::Workspace, cannot)?;
+        let take = || lock.take(&open.owner, &open.run_id).context(ErrorKind::Workspace, cannot);
+        let Err(holder) = take()? else { return Ok((lock, false)) };
+        self.send(&Reply::Queued(holder));
+        if open.assumed.is_some() {
+            self.skip_to_retry()?;
+        }
+        while take()?.is_err() {
+            thread::sleep(LOCK_POLL);
+        }
+        self.send(&Reply::Admitted);
+        Ok((lock, true))
+    }
+
+    fn spare_for(&mut self, streams: Streams) -> Result<Spare> {
+        Spare::renew(self.spare.take(), streams)
+            .context(ErrorKind::Workspace, || "start a shell on the runner")
+    }
+
+    /// Returns whether the workspace is free afterwards.
+    fn turn(&mut self, open: &Open, workspace: &mut Workspace) -> Result<bool> {
+        let (lock, was_queued) = self.lock(open, workspace)?;
+        workspace.end_abandoned_run();
+        if was_queued {
+            // The run that we waited for may have changed what a login does.
+            self.spare.take().into_iter().for_each(Spare::dismiss);
+        }
+        let mut spare = open.streams.map(|streams| self.spare_for(streams)).transpose()?;
+        let mut opened = workspace.open(open.check, open.stays).map_err(sync_error)?;
+        let assumed = open.assumed.filter(|_| !was_queued);
+        opened.is_as_assumed =
+            assumed == Some(opened.tree) && opened.damaged.is_empty() && !opened.interrupted;
+        let must_skip = assumed.is_some() && !opened.is_as_assumed;
+        self.send(&Reply::Opened(opened));
+        if must_skip {
+            self.skip_to_retry()?;
+        }
+        loop {
+            let done = match self.next_request()? {
+                Request::List => frame::write(&self.output, &Reply::listing(workspace.tree())),
+                Request::Changes(batch) => batch.unpack().and_then(|changes| workspace.accept(&changes)),
+                Request::Commit(tree) => {
                     let committing = locked(&COMMITTING);
                     let done = workspace.commit(tree);
                     drop(committing);
                     done.map(|()| self.send(&Reply::Committed))
                 }
-                Some(Request::Start { tree, script }) if tree == workspace.tree().id() => {
-                    let (Some(streams), Some(shell)) = (open.streams, shell.take()) else {
-                        return Err(out_of_turn());
-                    };
-                    let process = self.start_command(&open, streams, shell, &script, &marker)?;
-                    return self.supervise(process, streams, workspace, marker);
+                Request::Browse { run_id, folders } => {
+                    self.browse(workspace, &RunFiles::of(&run_id)?, folders)
+                }
+                Request::Fetch(paths) => strays::fetch(&workspace.root, &paths, BufWriter::new(&self.output)),
+                Request::Close => {
+                    lock.release();
+                    return Ok(true);
+                }
+                Request::Start(tree, start) if tree == workspace.tree().id() => {
+                    let (run_id, owner, is_detached) =
+                        (open.run_id.clone(), open.owner.clone(), start.grace.is_none());
+                    let order = Order { run_id, owner, running: workspace.running(), start };
+                    let started =
+                        spare.take().ok_or_else(out_of_turn)?.start(&order, lock, self.output.as_fd());
+                    self.lend_stream(started.context(ErrorKind::Workspace, || "start the command")?)?;
+                    return Ok(!is_detached);
                 }
                 _ => return Err(out_of_turn()),
             };
@@ -145,107 +236,21 @@ impl Server {
         }
     }
 
-    fn start_command(
-        &self,
-        open: &Open,
-        streams: Streams,
-        mut shell: Process,
-        script: &[u8],
-        marker: &Path,
-    ) -> Result<Process> {
-        if !shell.is_ready() {
-            end_descendants(shell.leader, Duration::ZERO);
-            self.send(&Reply::Event(Event::LoginSkipped));
-            shell = spawn(open, streams, false)?;
-            if !shell.is_ready() {
-                return Err(ErrorKind::Workspace.error("the runner's shell exits before it runs anything"));
-            }
-        }
-        // On a full disk, a command that frees space must still be able to run.
-        _ = fs::write(marker, &open.run_id);
-        shell.start(script).context(ErrorKind::Workspace, || "start the command")?;
-        Ok(shell)
+    fn browse(&self, workspace: &Workspace, run: &RunFiles, folders: Vec<BString>) -> io::Result<()> {
+        let started = Metadata::from(rustix::fs::lstat(&run.mark)?).changed;
+        strays::browse(&workspace.root, workspace.tree(), started, folders).map(|strays| self.send(&strays))
     }
 
-    fn supervise(
-        &self,
-        process: Process,
-        streams: Streams,
-        workspace: Workspace,
-        marker: PathBuf,
-    ) -> Result<()> {
-        let Process { leader, stdin, stdout, stderr, .. } = process;
-        let terminal = matches!(streams, Streams::Terminal(_)).then(|| stdout.try_clone().ok()).flatten();
-        let (input, pending_input) = mpsc::channel::<BString>();
-        let (exited, mut input) = (&AtomicBool::new(false), Some(input));
-        thread::scope(|scope| {
-            let outputs = [(Some(stdout), Event::Stdout as fn(_) -> _), (stderr, Event::Stderr)];
-            let pumps = outputs.map(|(stream, event)| {
-                let deliver = move |bytes: &[u8]| self.send(&Reply::Event(event(bytes.into())));
-                stream.map(|stream| scope.spawn(move || pump(stream, exited, deliver)))
-            });
-            scope.spawn(|| self.waker.send(Wake::Exited(wait(leader))));
-            if let Some(mut stdin) = stdin {
-                scope.spawn(move || {
-                    // Input that the command will not take is not acknowledged, which ends the flow.
-                    for bytes in
-                        pending_input.iter().map_while(|bytes| stdin.write_all(&bytes).ok().map(|()| bytes))
-                    {
-                        self.send(&Reply::InputTaken(bytes.len()));
-                    }
-                });
-            }
-
-            let (mut stopped, mut deadline) = (false, None::<Instant>);
-            let status = loop {
-                let patience =
-                    deadline.map_or(Duration::MAX, |at| at.saturating_duration_since(Instant::now()));
-                match locked(&self.inbox).recv_timeout(patience) {
-                    Ok(Wake::Exited(status)) => break status.unwrap_or(u8::MAX),
-                    Ok(Wake::Request(Request::Control(control))) => match control {
-                        Control::Input(bytes) => _ = input.as_ref().map(|input| input.send(bytes)),
-                        Control::EndOfInput => {
-                            let last = input.take().filter(|_| terminal.is_some());
-                            _ = last.map(|input| input.send(terminal::END_OF_INPUT.into()));
-                        }
-                        Control::Resize(size) => {
-                            _ = terminal.as_ref().map(|ours| terminal::resize(ours, size))
-                        }
-                        Control::Stop { signal, grace } => {
-                            signal_group(leader, signal);
-                            (stopped, deadline) = (true, Instant::now().checked_add(grace));
-                        }
-                    },
-                    Ok(Wake::Request(_)) => leave(),
-                    Err(_) => {
-                        signal_group(leader, Signal::Kill);
-                        deadline = None;
-                    }
-                }
-            };
-            // What a command that ended by itself left in the background stays, as it would locally.
-            if stopped || (terminal.is_some() && status == INTERRUPTED) {
-                end_descendants(leader, PARTING_GRACE);
-            }
-            // If `leave` ended the command, it holds this lock, and no status is reported.
-            *locked(&RUNNING) = None;
-            _ = fs::remove_file(marker);
-            workspace.unlock();
-            exited.store(true, Ordering::Release);
-            pumps.into_iter().flatten().for_each(crate::parallel::join);
-            self.send(&Reply::Event(Event::Exited(status)));
-            // The input thread may be stuck on a process that was left behind.
-            process::exit(0)
-        })
+    /// Stays off the stream while a supervisor writes to it.
+    fn lend_stream(&mut self, supervisor: UnixStream) -> Result<()> {
+        let (reader, waker) = (supervisor.try_clone().unwrap_or_else(|_| leave()), self.waker.clone());
+        self.supervisor = Some(supervisor);
+        // A supervisor that died may have left half a frame, so the laptop has to connect again.
+        thread::spawn(move || {
+            frame::read(&reader).map_or_else(|_| leave(), |()| _ = waker.send(Wake::StreamReturned))
+        });
+        if let Wake::StreamReturned = self.next() { Ok(()) } else { leave() }
     }
-}
-
-fn spawn(open: &Open, streams: Streams, read_login_files: bool) -> Result<Process> {
-    let mut running = locked(&RUNNING);
-    let shell = Process::spawn(&open.run_id, streams, read_login_files);
-    let shell = shell.context(ErrorKind::Workspace, || "start a shell on the runner")?;
-    *running = Some(shell.leader);
-    Ok(shell)
 }
 
 fn sync_error(cause: io::Error) -> Error {

@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, Seek, SeekFrom, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 
@@ -12,10 +12,13 @@ use bstr::{BStr, BString, ByteSlice};
 use rustix::fs::{self, Mode, OFlags};
 use rustix::io::Errno;
 
-use crate::folder::{Access, Cursor, metadata_in, names_in, open_folder, remove_all, unless_missing};
+use crate::folder::{
+    Access, Content, Cursor, metadata_in, names_in, open_folder, remove_all, unless_missing,
+};
+use crate::frame::garbled;
 use crate::git::{IndexRecipe, pack_paths};
 use crate::tree::{Digester, Entry, Kind};
-use crate::wire::{Change, garbled};
+use crate::wire::Change;
 
 const LONGEST_LINK: u64 = 1 << 16;
 
@@ -45,10 +48,16 @@ impl Stage {
         Ok(Self { cursor, incoming: None, edits: BTreeMap::new(), packs: Vec::new(), indexes: Vec::new() })
     }
 
-    pub fn accept(&mut self, change: Change) -> io::Result<()> {
+    pub fn accept(&mut self, change: Change, workspace: &mut Cursor) -> io::Result<()> {
         match (change, self.incoming.take()) {
             (Change::Data(bytes), Some(incoming)) => return self.receive(incoming, bytes),
-            (Change::Data(_), None) | (_, Some(_)) => return Err(garbled("content out of place")),
+            (Change::Copy { from, offset, length }, Some(incoming)) => {
+                self.incoming = Some(incoming);
+                return self.copy(workspace, from, offset, length).map_err(|error| at(from, error));
+            }
+            (Change::Data(_) | Change::Copy { .. }, None) | (_, Some(_)) => {
+                return Err(garbled("content out of place"));
+            }
             (Change::Remove(path), _) => self.edit(path, None),
             (Change::Abandon(path), _) => self.edit(path, Some(Entry::default())),
             (Change::Write { path, kind, permissions, size }, _) => {
@@ -72,6 +81,19 @@ impl Stage {
             }
         }
         Ok(())
+    }
+
+    /// If the source has changed meanwhile, the digest shows it and the commit is refused.
+    fn copy(&mut self, workspace: &mut Cursor, from: &[u8], offset: u64, length: u64) -> io::Result<()> {
+        let (_, mut content) = workspace.open(from)?;
+        if let Content::File(file) = &mut content {
+            file.seek(SeekFrom::Start(offset))?;
+        }
+        let receive = |piece: &[u8]| {
+            let incoming = self.incoming.take().ok_or_else(|| garbled("more content than announced"))?;
+            self.receive(incoming, piece)
+        };
+        workspace.read(&mut content, length, receive).map(drop)
     }
 
     fn edit(&mut self, path: &BStr, entry: Option<Entry>) {

@@ -1,6 +1,8 @@
 //! Telling from metadata alone that a file has not changed.
 
+use std::ffi::OsString;
 use std::num::NonZeroU64;
+use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use rustix::fs::{FileType, Stat};
@@ -13,6 +15,38 @@ const SECOND: i64 = 1_000_000_000;
 /// A hash of the metadata that any write changes. It covers ctime, which no program can set back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stamp(NonZeroU64);
+
+impl Stamp {
+    /// Of whatever the path leads to, settled or not.
+    pub fn of(path: impl AsRef<Path>) -> Option<Self> {
+        Some(Metadata::from(rustix::fs::stat(path.as_ref()).ok()?).stamp())
+    }
+}
+
+/// Differs after a restart. Zero where the system does not tell.
+pub(crate) fn boot() -> u64 {
+    std::fs::read("/proc/sys/kernel/random/boot_id").map_or(0, |id| xxhash_rust::xxh3::xxh3_64(&id))
+}
+
+/// Files whose content something was derived from.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Witnesses {
+    files: Vec<(OsString, Option<Stamp>)>,
+    is_unsettled: bool,
+}
+
+impl Witnesses {
+    /// `read_at` must be from before the file was read. It need not exist.
+    pub fn add(&mut self, file: PathBuf, read_at: Time) {
+        let metadata = rustix::fs::stat(&file).ok().map(Metadata::from);
+        self.is_unsettled |= metadata.is_some_and(|metadata| metadata.settled_stamp(read_at).is_none());
+        self.files.push((file.into(), metadata.map(|metadata| metadata.stamp())));
+    }
+
+    pub fn are_unchanged(&self) -> bool {
+        !self.is_unsettled && self.files.iter().all(|(file, stamp)| Stamp::of(file) == *stamp)
+    }
+}
 
 /// Nanoseconds since the epoch.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -42,6 +76,8 @@ pub struct Metadata {
     pub modified: Time,
     pub changed: Time,
     pub owner: [u32; 2],
+    /// Whether it is a file with several hard links.
+    pub has_other_names: bool,
 }
 
 impl From<Stat> for Metadata {
@@ -54,6 +90,7 @@ impl From<Stat> for Metadata {
             modified: Time::new(stat.st_mtime as i64, stat.st_mtime_nsec as i64),
             changed: Time::new(stat.st_ctime as i64, stat.st_ctime_nsec as i64),
             owner: [stat.st_uid, stat.st_gid],
+            has_other_names: stat.st_nlink > 1 && FileType::from_raw_mode(stat.st_mode).is_file(),
         }
     }
 }

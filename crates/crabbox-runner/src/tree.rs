@@ -1,7 +1,7 @@
 //! The set of paths that sync has placed in a workspace.
 
 use std::collections::BTreeMap;
-use std::ops::Bound;
+use std::ops::{Bound, Range};
 
 use bstr::{BStr, BString, ByteSlice};
 use serde::{Deserialize, Serialize};
@@ -77,17 +77,30 @@ impl Tree {
         from.take_while(|(path, _)| path.starts_with(prefix)).map(|(path, entry)| (path.as_bstr(), entry))
     }
 
-    pub fn has_below(&self, folder: &[u8]) -> bool {
-        self.starting_with(&[folder, b"/"].concat()).next().is_some()
+    pub fn at_or_below<'a>(&'a self, path: &[u8]) -> impl Iterator<Item = (&'a BStr, &'a Entry)> + use<'a> {
+        let found =
+            self.entries.get_key_value(path.as_bstr()).into_iter().chain(self.entries.range(below(path)));
+        found.map(|(path, entry)| (path.as_bstr(), entry))
     }
 
-    /// Sets a path, or with `None` removes it.
-    pub fn set(&mut self, path: &BStr, entry: Option<Entry>) {
+    /// The id that the tree would have without these paths and all below them.
+    pub fn id_without(&self, paths: &[BString]) -> TreeId {
+        let left_out = paths.iter().flat_map(|path| self.at_or_below(path));
+        left_out.fold(self.id, |id, (path, entry)| id.replacing(path, Some(entry), None))
+    }
+
+    pub fn has_below(&self, folder: &[u8]) -> bool {
+        self.entries.range(below(folder)).next().is_some()
+    }
+
+    /// Sets a path, or with `None` removes it. Returns what it was.
+    pub fn set(&mut self, path: &BStr, entry: Option<Entry>) -> Option<Entry> {
         let old = match entry {
             Some(entry) => self.entries.insert(path.to_owned(), entry),
             None => self.entries.remove(path),
         };
         self.id = self.id.replacing(path, old.as_ref(), entry.as_ref());
+        old
     }
 
     /// The id that the tree would have after these edits.
@@ -133,6 +146,12 @@ impl Digester {
         digester.update(bytes);
         digester.finish()
     }
+}
+
+/// The paths below a folder.
+pub fn below(folder: &[u8]) -> Range<BString> {
+    // `0` is the byte after the slash.
+    [folder, b"/"].concat().into()..[folder, b"0"].concat().into()
 }
 
 /// Splits a path into its folder, with the final slash or empty, and its name.

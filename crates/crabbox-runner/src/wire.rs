@@ -1,47 +1,57 @@
-//! The protocol between the laptop and the helper: length-prefixed postcard frames on one stream.
+//! The protocol between the laptop and the helper, as frames on one stream.
+//!
+//! A *turn* begins with `Open`, which locks the workspace, and ends with `Close` or with the run that
+//! `Start` begins. The helper then says `Idle`, and the stream is free for the next turn.
 
 use std::borrow::Cow;
-use std::io::{self, Read};
+use std::io;
 use std::time::Duration;
 
 use bstr::{BStr, BString};
 use crabbox_core::Error;
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use structured_zstd::decoding::FrameDecoder;
 use structured_zstd::encoding::{CompressionLevel, compress_slice_to_vec};
 
+use crate::frame::{self, garbled};
 use crate::git::IndexRecipe;
 use crate::tree::{Digest, Entry, Kind, Tree, TreeId};
 
 /// Starts the line that opens the stream. Whatever a login script printed before it is skipped.
 pub const GREETING: &str = "\u{1e}crabbox:";
 /// Follows the greeting. The number changes with any change to the types here.
-pub const HELLO: &str = "helper 1";
+pub const HELLO: &str = "helper 2";
 
-/// Room for a list of several million paths.
-const LARGEST_FRAME: usize = 256 << 20;
 /// How much input may be on its way to a command that is not reading, so that signals get through.
-pub const INPUT_WINDOW: usize = 4 << 20;
-pub const PING_INTERVAL: Duration = Duration::from_secs(5);
-/// A laptop that says nothing for this long is taken to be gone.
+pub const INPUT_WINDOW: u64 = 4 << 20;
+pub const PING_INTERVAL: Duration = Duration::from_secs(15);
+/// A laptop that says nothing for this long is taken to be disconnected.
 pub const SILENCE_LIMIT: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
-    /// Takes the workspace's lock. Answered by `Opened`, after `Queued` and `Admitted` if it has to wait.
+    /// Answered by `Opened`, after `Queued` and `Admitted` if it has to wait.
     Open(Open),
+    /// Ends what was sent on an assumption that turned out wrong. The helper skips all of that.
+    Retry,
     /// Answered by `Listing`.
     List,
     Changes(Batch),
     /// Applies the changes so far, if they lead to this tree. Answered by `Committed`.
     Commit(TreeId),
-    /// Has the login shell run this script, if the workspace holds this tree. Ends with `Exited`.
-    Start {
-        tree: TreeId,
-        script: BString,
+    /// Runs a command, if the workspace holds this tree, and follows it as its driver.
+    Start(TreeId, Start),
+    /// Asks what a run has made beside the synced files, at and below these folders. Answered by `Strays`.
+    Browse {
+        run_id: String,
+        folders: Vec<BString>,
     },
-    Control(Control),
+    /// Each path is answered by `File`.
+    Fetch(Vec<BString>),
+    Close,
+    /// Answered by the run's events, or by `NeverStarted`. It needs no turn.
+    Follow(Follow),
+    Run(Feedback),
     Ping,
 }
 
@@ -50,9 +60,15 @@ pub struct Open {
     /// The workspace's folder name, inside the lease's folder.
     pub name: BString,
     pub run_id: String,
+    /// The checkout that asks. It has one foreground run at a time, so any earlier one is abandoned.
+    pub owner: String,
     pub check: Check,
     /// Set if a command will follow, so that its login shell starts up during the sync.
     pub streams: Option<Streams>,
+    /// Set if the requests after this one do not wait for the answer, but take the workspace to be so.
+    pub assumed: Option<TreeId>,
+    /// Whether more turns will follow, so that watching the workspace pays.
+    pub stays: bool,
 }
 
 /// How to find out what happened to the workspace since the last sync.
@@ -68,7 +84,7 @@ pub enum Check {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Streams {
-    Pipes { input: bool },
+    Pipes,
     Terminal(WindowSize),
 }
 
@@ -78,7 +94,47 @@ pub struct WindowSize {
     pub columns: u16,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Start {
+    /// For the login shell.
+    pub script: BString,
+    pub streams: Streams,
+    pub timeout: Option<Duration>,
+    /// How long the run lasts with nobody following it. A detached run has no such limit.
+    pub grace: Option<Duration>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Follow {
+    pub run_id: String,
+    pub role: Role,
+    /// How many of the run's numbered events the follower has.
+    pub from: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Role {
+    /// The client that started the run.
+    Driver,
+    Viewer,
+    /// Ends the run, and gets only its last event.
+    Canceller,
+}
+
+/// From a follower to its run.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Feedback {
+    /// Numbered from zero, so that one that is sent again after a reconnect takes effect once.
+    Control(u64, Control),
+    /// The follower has this many numbered events.
+    Received(u64),
+    /// The follower has all that it came for.
+    Collected,
+    /// The driver has died, and the link that carried its stream says so.
+    Deserted,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Control {
     Input(BString),
     EndOfInput,
@@ -102,12 +158,31 @@ pub enum Signal {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Reply {
-    Queued,
+    /// With the id of the run that has the workspace, if that is known.
+    Queued(String),
     Admitted,
     Opened(Opened),
     Listing(Vec<(BString, Entry)>),
     Committed,
-    InputTaken(usize),
+    Strays {
+        files: Vec<BString>,
+        folders: Vec<BString>,
+    },
+    /// `Kind::Unknown` if no file or link is there. Else its raw content follows, and whether that was whole.
+    File(Entry),
+    /// With the paths that have changed since the sync. They now count as `Kind::Unknown`.
+    Idle(Vec<BString>),
+    /// The run did not start, and now never will.
+    NeverStarted {
+        boot: u64,
+    },
+    /// The run has started. Its numbered events follow from `at`, before which `dropped` bytes are gone.
+    Following {
+        at: u64,
+        dropped: u64,
+    },
+    /// How much input the command has taken in all.
+    InputTaken(u64),
     Event(Event),
     /// The helper's last words.
     Failed(Error),
@@ -122,21 +197,57 @@ impl Reply {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Opened {
     pub workdir: BString,
-    /// The tree as the last sync left it.
+    /// The tree as the laptop last heard of it, if no other has synced since.
     pub tree: TreeId,
     /// The paths that have changed since. They now count as `Kind::Unknown`.
     pub damaged: Vec<BString>,
     pub interrupted: bool,
+    /// If something was assumed and this is false, the helper is waiting for `Retry`.
+    pub is_as_assumed: bool,
+    /// Differs after a restart of the runner.
+    pub boot: u64,
 }
 
+/// The numbered events of a run.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Event {
     /// The login files did not return, so the command runs without them.
     LoginSkipped,
-    Stdout(BString),
-    Stderr(BString),
-    /// The status as a shell reports it.
-    Exited(u8),
+    /// Followed by this many raw bytes.
+    Output(Stream, usize),
+    Exited(Exit),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stream {
+    Stdout,
+    Stderr,
+}
+
+impl Stream {
+    pub fn frame(self, bytes: &[u8]) -> Vec<u8> {
+        [&frame::encode(&Reply::Event(Event::Output(self, bytes.len()))), bytes].concat()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Exit {
+    /// As a shell reports it.
+    pub status: u8,
+    pub ending: Ending,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Ending {
+    /// By itself.
+    Exited,
+    /// By its driver.
+    Stopped,
+    Canceled,
+    TimedOut,
+    OutOfMemory,
+    /// Because its driver was gone.
+    Abandoned,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -144,7 +255,7 @@ pub enum Change<'a> {
     Remove(#[serde(borrow)] &'a BStr),
     /// Leaves a path in place, but stops vouching for it.
     Abandon(&'a BStr),
-    /// Followed by `size` bytes of `Data`. Writing a path again replaces the earlier attempt.
+    /// Followed by `size` bytes of `Data` and `Copy`. Writing a path again replaces the earlier attempt.
     Write {
         path: &'a BStr,
         kind: Kind,
@@ -152,6 +263,12 @@ pub enum Change<'a> {
         size: u64,
     },
     Data(&'a BStr),
+    /// Content that the workspace holds, as it was before these changes.
+    Copy {
+        from: &'a BStr,
+        offset: u64,
+        length: u64,
+    },
     /// Makes `<stem>.pack` and `<stem>.idx` from synced files, so their content travels only once.
     Pack {
         stem: &'a BStr,
@@ -182,7 +299,7 @@ impl Batch {
         match self {
             Self::Raw(changes) => Ok(changes.into()),
             Self::Zstd { length, bytes } => {
-                let mut changes = Vec::with_capacity(length.min(LARGEST_FRAME));
+                let mut changes = Vec::with_capacity(length.min(frame::LARGEST));
                 FrameDecoder::new().decode_all_to_vec(&bytes, &mut changes).map_err(garbled)?;
                 Ok(changes)
             }
@@ -194,32 +311,4 @@ pub fn take_change<'a>(changes: &mut &'a [u8]) -> io::Result<Change<'a>> {
     let (change, rest) = postcard::take_from_bytes(changes).map_err(garbled)?;
     *changes = rest;
     Ok(change)
-}
-
-pub fn append(message: &impl Serialize, mut bytes: Vec<u8>) -> Vec<u8> {
-    postcard::to_io(message, &mut bytes).expect("our types encode, and a vector takes any write");
-    bytes
-}
-
-pub fn frame(message: &impl Serialize) -> Vec<u8> {
-    let mut frame = append(message, vec![0; 4]);
-    let length = u32::try_from(frame.len() - 4).unwrap_or(u32::MAX);
-    frame[..4].copy_from_slice(&length.to_le_bytes());
-    frame
-}
-
-pub fn read_frame<T: DeserializeOwned>(stream: &mut impl Read) -> io::Result<T> {
-    let mut length = [0; 4];
-    stream.read_exact(&mut length)?;
-    let length = u32::from_le_bytes(length) as usize;
-    if length > LARGEST_FRAME {
-        return Err(garbled(format!("a frame of {length} bytes")));
-    }
-    let mut body = vec![0; length];
-    stream.read_exact(&mut body)?;
-    postcard::from_bytes(&body).map_err(garbled)
-}
-
-pub fn garbled(what: impl std::fmt::Display) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, format!("the stream is garbled: {what}"))
 }

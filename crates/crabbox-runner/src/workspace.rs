@@ -4,87 +4,119 @@
 //! holds its lock, ledger and stage. Plain mode keeps the same layout.
 
 use std::ffi::OsStr;
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use bstr::{BStr, BString, ByteSlice};
+use bstr::{BString, ByteSlice};
 use rustix::fs::{AtFlags, CWD};
 
+use crate::command::end_abandoned_run;
 use crate::folder::{Access, Cursor, open_folder, remove_all, unless_missing};
+use crate::frame::garbled;
 use crate::ledger::{Condition, Ledger};
 use crate::stage::{Stage, at, merge};
-use crate::stamp::Time;
+use crate::stamp::{Time, boot};
+use crate::survey::Surveyor;
 use crate::tree::{Entry, Kind, Tree, TreeId, ancestors};
-use crate::wire::{Check, Opened, Reply, garbled, take_change};
+use crate::wire::{Check, Opened, take_change};
 use crate::{git, parallel};
 
 pub(crate) struct Workspace {
-    root: PathBuf,
+    pub name: BString,
+    pub root: PathBuf,
     pub state: PathBuf,
     ledger: Ledger,
+    surveyor: Surveyor,
+    /// The `.git` folders in the tree, if they are known.
+    git_folders: Option<Vec<BString>>,
     stage: Option<Stage>,
     discard: bool,
     boot: u64,
-    lock: File,
 }
 
 impl Workspace {
-    /// Waits for the workspace's lock, and says so if another run has it.
-    pub fn lock(name: &[u8], say: impl Fn(&Reply)) -> io::Result<Self> {
+    pub fn new(name: &[u8]) -> io::Result<Self> {
         let lease = std::env::current_dir()?;
         Cursor::new(&lease, Access::Read)?.locate(name)?;
-        let name = OsStr::from_bytes(name);
-        let state = lease.join(".crabbox").join(name);
-        fs::create_dir_all(&state)?;
-        let lock = File::options().create(true).append(true).open(state.join("lock"))?;
-        match lock.try_lock() {
-            Err(TryLockError::WouldBlock) => {
-                say(&Reply::Queued);
-                lock.lock()?;
-                say(&Reply::Admitted);
-            }
-            other => other?,
-        }
-        let boot =
-            fs::read("/proc/sys/kernel/random/boot_id").map_or(0, |id| xxhash_rust::xxh3::xxh3_64(&id));
+        let [root, state] =
+            [lease.clone(), lease.join(".crabbox")].map(|it| it.join(OsStr::from_bytes(name)));
         let ledger = Ledger::new(state.join("ledger"), Tree::default());
-        Ok(Self { root: lease.join(name), state, ledger, stage: None, discard: false, boot, lock })
-    }
-
-    pub fn unlock(&self) {
-        _ = self.lock.unlock();
+        let (surveyor, git_folders, stage, discard) = Default::default();
+        Ok(Self {
+            name: name.into(),
+            root,
+            state,
+            ledger,
+            surveyor,
+            git_folders,
+            stage,
+            discard,
+            boot: boot(),
+        })
     }
 
     pub fn tree(&self) -> &Tree {
         self.ledger.tree()
     }
 
-    /// Loads the ledger and finds what has changed since it was written.
-    pub fn open(&mut self, check: Check) -> io::Result<Opened> {
+    /// The file that names the processes of the command that is running.
+    pub fn running(&self) -> PathBuf {
+        self.state.join("running")
+    }
+
+    /// With the lock held, any run that is still named there has lost its supervisor.
+    pub fn end_abandoned_run(&self) {
+        if let Some(family) = fs::read_to_string(self.running()).unwrap_or_default().split_whitespace().next()
+        {
+            end_abandoned_run(family);
+            _ = fs::remove_file(self.running());
+        }
+    }
+
+    /// With the lock held, finds what has changed since the last sync.
+    pub fn open(&mut self, check: Check, stays: bool) -> io::Result<Opened> {
         for leftover in ["stage", "trash", "plain"] {
             remove_path(&self.state.join(leftover))?;
         }
         self.ensure_root()?;
         self.discard = check == Check::Discard;
-        if !self.discard {
-            self.ledger = Ledger::load(self.state.join("ledger"))?;
+        if self.discard || !self.ledger.is_current() {
+            let file = self.state.join("ledger");
+            self.ledger = if self.discard { Ledger::new(file, Tree::default()) } else { Ledger::load(file)? };
+            self.surveyor.forget();
+            self.git_folders = None;
         }
         let (tree, before) = (self.tree().id(), self.ledger.condition());
         let mut damaged = Vec::new();
         if matches!(check, Check::Stamps | Check::Content) {
-            let trust_stamps = check == Check::Stamps && before.boot == self.boot;
-            for (path, entry) in self.survey(trust_stamps)? {
-                self.ledger.set(path.as_bstr(), Some(entry));
-                damaged.extend((entry.kind == Kind::Unknown).then_some(path));
-            }
+            damaged = self.survey(check == Check::Stamps && before.boot == self.boot, stays)?;
             self.clear_git_leftovers()?;
             self.ledger.save(Condition { boot: self.boot, ..before })?;
         }
-        let workdir = self.root.as_os_str().as_bytes().into();
-        Ok(Opened { workdir, tree, damaged, interrupted: before.interrupted })
+        let (workdir, interrupted) = (self.root.as_os_str().as_bytes().into(), before.interrupted);
+        Ok(Opened { workdir, tree, damaged, interrupted, is_as_assumed: false, boot: self.boot })
+    }
+
+    /// Between turns, finds what the command has changed, so that the next turn can repair it unasked.
+    pub fn look_around(&mut self) -> Vec<BString> {
+        // Whatever stands in the way here, the next turn puts right or reports.
+        let is_possible = self.ledger.condition().boot == self.boot && !self.root.is_symlink();
+        is_possible.then(|| self.survey(true, true).ok()).flatten().unwrap_or_default()
+    }
+
+    /// Corrects the ledger, and returns the paths that it no longer vouches for.
+    fn survey(&mut self, trust_stamps: bool, should_watch: bool) -> io::Result<Vec<BString>> {
+        let mut damaged = Vec::new();
+        for (path, entry) in
+            self.surveyor.survey(&self.root, self.ledger.tree(), trust_stamps, should_watch)?
+        {
+            self.ledger.set(path.as_bstr(), Some(entry));
+            damaged.extend((entry.kind == Kind::Unknown).then_some(path));
+        }
+        Ok(damaged)
     }
 
     fn ensure_root(&self) -> io::Result<()> {
@@ -95,25 +127,11 @@ impl Workspace {
         Ok(())
     }
 
-    /// The entries that no longer describe what is on disk, each with its correction.
-    fn survey(&self, trust_stamps: bool) -> io::Result<Vec<(BString, Entry)>> {
-        let now = Time::now();
-        let known: Vec<_> = self.tree().iter().filter(|(_, entry)| entry.kind != Kind::Unknown).collect();
-        parallel::map_slices(&known, |slice| {
-            let mut cursor = Cursor::new(&self.root, Access::Unlock)?;
-            let corrections = slice.iter().filter_map(|&(path, entry)| {
-                // What cannot be read is written again, and that reports any lasting fault.
-                let found = verify(&mut cursor, path, entry, trust_stamps, now).unwrap_or_default();
-                (found != *entry).then(|| (path.to_owned(), found))
-            });
-            Ok(corrections.collect())
-        })
-    }
-
-    fn clear_git_leftovers(&self) -> io::Result<()> {
+    fn clear_git_leftovers(&mut self) -> io::Result<()> {
         let mut cursor = Cursor::new(&self.root, Access::Unlock)?;
-        for folder in git::git_folders(self.tree()) {
-            if let Some((git_folder, _)) = unless_missing(cursor.locate(&[folder, b"HEAD"].concat()))? {
+        let find = || git::git_folders(self.ledger.tree()).map(BString::from).collect();
+        for folder in self.git_folders.get_or_insert_with(find) {
+            if let Some((git_folder, _)) = unless_missing(cursor.locate(&[&folder[..], b"HEAD"].concat()))? {
                 git::LEFTOVERS.iter().try_for_each(|name| remove_all(git_folder, name.as_bytes()))?;
             }
         }
@@ -121,9 +139,9 @@ impl Workspace {
     }
 
     pub fn accept(&mut self, mut changes: &[u8]) -> io::Result<()> {
-        let mut stage = self.take_stage()?;
+        let (mut stage, mut workspace) = (self.take_stage()?, Cursor::new(&self.root, Access::Read)?);
         while !changes.is_empty() {
-            stage.accept(take_change(&mut changes)?)?;
+            stage.accept(take_change(&mut changes)?, &mut workspace)?;
         }
         self.stage = Some(stage);
         Ok(())
@@ -150,8 +168,16 @@ impl Workspace {
         }
         // Recorded first, so that after a crash the next sync knows every path that it may find.
         let edits = std::mem::take(&mut stage.edits);
+        let is_new_head = |path: &BString, entry: &Option<_>| {
+            path.ends_with(b".git/HEAD") && self.tree().get(path).is_some() != entry.is_some()
+        };
+        if edits.iter().any(|(path, entry)| is_new_head(path, entry)) {
+            self.git_folders = None;
+        }
+        self.surveyor.placed(edits.keys());
         edits.keys().for_each(|path| self.ledger.set(path.as_bstr(), Some(Entry::default())));
         let before = self.ledger.condition();
+        let was_empty = before == Condition::default() && self.tree().iter().len() == edits.len();
         self.ledger.save(Condition { interrupted: true, ..before })?;
 
         let mut cursor = Cursor::new(&self.root, Access::Unlock)?;
@@ -165,7 +191,7 @@ impl Workspace {
         }
         self.stamp(edits.into_iter().filter_map(|(path, entry)| Some((path, entry?))).collect())?;
         // Stamps from before a reboot stay suspect until a survey has seen them.
-        let boot = if before == Condition::default() { self.boot } else { before.boot };
+        let boot = if was_empty { self.boot } else { before.boot };
         self.ledger.save(Condition { interrupted: false, boot })?;
         remove_path(&self.state.join("trash"))
     }
@@ -233,31 +259,6 @@ impl Workspace {
             .for_each(|((path, _), entry)| self.ledger.set(path.as_bstr(), Some(entry)));
         Ok(())
     }
-}
-
-/// The entry with a current stamp if the disk still agrees with it, and else an unknown one.
-fn verify(
-    cursor: &mut Cursor,
-    path: &BStr,
-    entry: &Entry,
-    trust_stamps: bool,
-    now: Time,
-) -> io::Result<Entry> {
-    let metadata = cursor.metadata(path)?.unwrap_or_default();
-    let intact = match entry.kind {
-        _ if trust_stamps && entry.stamp == Some(metadata.stamp()) => true,
-        Kind::Folder => metadata.kind() == Some(Kind::Folder),
-        Kind::Pack => trust_stamps && metadata.kind() == Some(Kind::File) && metadata.size == entry.size,
-        Kind::File | Kind::Link
-            if (metadata.kind(), metadata.permissions(), metadata.size)
-                == (Some(entry.kind), entry.permissions, entry.size)
-                && cursor.digest(path)? == Some(entry.digest) =>
-        {
-            return Ok(Entry { stamp: metadata.settled_stamp(now), ..*entry });
-        }
-        _ => false,
-    };
-    Ok(if intact { *entry } else { Entry::default() })
 }
 
 fn remove_path(path: &Path) -> io::Result<()> {

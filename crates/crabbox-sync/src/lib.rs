@@ -1,7 +1,9 @@
 //! What a checkout holds, and the changes that make a workspace equal to it.
 
+mod delta;
 mod git;
 mod mirror;
+mod pull;
 mod rules;
 mod scan;
 mod summary;
@@ -9,8 +11,9 @@ mod transfer;
 mod why;
 
 pub use git::Checkout;
+pub use pull::Pulled;
 pub use rules::{Rule, Rules};
-pub use scan::Scan;
+pub use scan::{Scan, Signature};
 pub use summary::{Breach, Guardrail, Limits, Size};
 pub use transfer::{Destination, Options, Sent, Transfer};
 pub use why::{Verdict, why};

@@ -6,7 +6,9 @@ use std::path::Path;
 use bstr::{BString, ByteSlice};
 use crabbox_core::{Context, ErrorKind, Result};
 use crabbox_runner::folder::unless_missing;
+use crabbox_runner::tree::ancestors;
 use gix_glob::wildmatch::Mode;
+use serde::{Deserialize, Serialize};
 
 /// Dependencies, caches and build output. They apply to untracked files only.
 const BUILT_IN: &str = "._* node_modules .ignored .turbo .next .vite .parcel-cache .rollup.cache .cache .tmp \
@@ -17,7 +19,7 @@ const RESERVED: [&str; 5] =
     [".crabbox/env", ".crabbox/scripts", ".crabbox/logs", ".crabbox/captures", ".crabbox/runs"];
 const IGNORE_FILE: &str = ".crabboxignore";
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rule {
     /// As it was written.
     pub text: BString,
@@ -51,13 +53,33 @@ impl Rule {
         }
     }
 
+    /// Refuses what would match nothing, and so let through what it was meant to keep back.
+    fn check(&self) -> Result<()> {
+        let has_braces = self.text.split_once_str("{").is_some_and(|(before, rest)| {
+            !before.ends_with(b"\\")
+                && rest.split_once_str("}").is_some_and(|(inside, _)| inside.contains(&b','))
+        });
+        let hint = match &self.text {
+            text if text.find_byteset("\0\r").is_some() => {
+                "save the file as UTF-8, with LF or CRLF line ends"
+            }
+            text if text.contains_str(" #") => {
+                r"put a comment on a line of its own, or write \# for that character"
+            }
+            _ if has_braces => r"write one pattern for each choice, or \{ for that character",
+            _ => return Ok(()),
+        };
+        Err(ErrorKind::Usage.error(format!("{}: {:?} is not a pattern", self.source, self.text)).hint(hint))
+    }
+
     fn globs(&self, text: &[u8]) -> bool {
         self.is_glob
             && gix_glob::wildmatch(self.pattern.as_bstr(), text.as_bstr(), Mode::NO_MATCH_SLASH_LITERAL)
     }
 
     fn matches_from_root(&self, path: &[u8]) -> bool {
-        matches!(path.strip_prefix(self.pattern.as_slice()), Some([] | [b'/', ..])) || self.globs(path)
+        matches!(path.strip_prefix(self.pattern.as_slice()), Some([] | [b'/', ..]))
+            || (self.is_glob && ancestors(path).chain([path]).any(|path| self.globs(path)))
     }
 
     fn matches(&self, path: &[u8]) -> bool {
@@ -82,7 +104,7 @@ pub(crate) enum Decision<'a> {
     NotIncluded,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rules {
     reserved: Vec<Rule>,
     built_in: Vec<Rule>,
@@ -106,10 +128,11 @@ impl Rules {
             .map_err(|error| error.hint("it must be a readable UTF-8 file"))?
             .unwrap_or_default();
         for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines().map(str::trim)) {
-            if !line.is_empty() && !line.starts_with('#') {
+            if !line.is_empty() && (!line.starts_with('#') || line.contains('\r')) {
                 excludes.push(Rule::new(line, format!("{IGNORE_FILE}:{number}")));
             }
         }
+        excludes.iter().chain(&includes).try_for_each(Rule::check)?;
         let inside = own_folders.iter().filter_map(|folder| folder.strip_prefix(root).ok()?.to_str());
         Ok(Self {
             reserved: RESERVED
@@ -196,12 +219,26 @@ mod tests {
             ("a/b", "a/b/c", "x/a/b"),
             ("docs/*.md", "docs/a.md", "docs/a/b.md"),
             ("**/keys/*", "a/b/keys/c", "a/keys"),
+            ("secrets/*", "secrets/deep/key", "a/secrets/key"),
             ("app/[id]", "app/[id]/page.tsx", "app/x"),
             (r"\!odd", "!odd", "odd"),
         ] {
             let rules = rules(&[pattern], &[]);
             assert!(!rules.selects(excluded.as_bytes(), true), "{pattern} excludes {excluded}");
             assert!(rules.selects(kept.as_bytes(), true), "{pattern} keeps {kept}");
+        }
+    }
+
+    #[test]
+    fn a_pattern_that_would_silently_match_nothing_is_refused() {
+        for (text, is_fine) in [
+            ("*.pem # keys", false),
+            ("*.{a,b}", false),
+            ("a\rb", false),
+            ("{{name}}", true),
+            (r"a \#1", true),
+        ] {
+            assert_eq!(Rule::new(text, "test").check().is_ok(), is_fine, "{text}");
         }
     }
 

@@ -7,13 +7,14 @@ use crabbox_core::{ErrorKind, Result, units};
 use crabbox_runner::git::git_mode;
 use crabbox_runner::parallel::map_slices;
 use crabbox_runner::tree::{Kind, ancestors};
+use serde::{Deserialize, Serialize};
 
 use crate::rules::{Decision, Rule};
-use crate::scan::{Repository, Scan, State};
+use crate::scan::{Scan, State};
 
-const MASS_DELETION: usize = 200;
+const MASS_DELETION: u64 = 200;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Size {
     pub files: u64,
     pub bytes: u64,
@@ -27,17 +28,18 @@ impl FromIterator<u64> for Size {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Limits {
     pub warn: Size,
     pub fail: Size,
     pub allow_large: bool,
+    pub allow_mass_deletion: bool,
 }
 
 #[derive(Debug)]
 pub struct Breach {
     pub fails: bool,
-    /// `files` or `bytes`.
+    /// `files`, `bytes` or `deletions`.
     pub metric: &'static str,
     pub actual: u64,
     pub limit: u64,
@@ -73,7 +75,14 @@ impl Scan {
     }
 
     pub fn size(&self) -> Size {
-        self.files().map(|(_, size)| size).collect()
+        let untracked = self.repositories.iter().flat_map(|repository| repository.untracked.values());
+        let untracked =
+            untracked.filter(|found| found.kind != Kind::Folder).map(|found| found.size).collect();
+        let tracked = self.repositories.iter().map(|repository| repository.tracked.size());
+        tracked.fold(untracked, |sum, size| Size {
+            files: sum.files + size.files,
+            bytes: sum.bytes + size.bytes,
+        })
     }
 
     /// Sizes by folder, two levels deep.
@@ -88,7 +97,7 @@ impl Scan {
 
     /// Tracked files that sync although a built-in exclude matches them.
     pub fn protected(&self) -> Vec<(&BStr, &Rule)> {
-        let tracked = self.repositories.iter().flat_map(Repository::present);
+        let tracked = self.repositories.iter().flat_map(|repository| repository.tracked.present());
         let matched = tracked
             .filter_map(|(entry, ..)| Some((entry.path.as_bstr(), self.rules.built_in_match(&entry.path)?)));
         matched.filter(|(path, _)| matches!(self.rules.decide(path, true), Decision::NoRule)).collect()
@@ -98,7 +107,7 @@ impl Scan {
     pub fn deleted(&self) -> Vec<BString> {
         let mut deleted = Vec::new();
         for repository in &self.repositories {
-            let missing = repository.entries().filter(|(_, state)| matches!(state, State::Deleted));
+            let missing = repository.tracked.unusual().filter(|(_, state)| matches!(state, State::Deleted));
             deleted.extend(missing.map(|(entry, _)| entry.path.clone()));
             let added: HashSet<_> =
                 repository.staged.iter().filter_map(|change| Some(change.new?.id)).collect();
@@ -107,11 +116,10 @@ impl Scan {
             let is_gone = |path: &BString| {
                 let on_disk =
                     || path.to_path().is_ok_and(|path| self.root.join(path).symlink_metadata().is_ok());
-                repository.state(path).is_none() && self.rules.selects(path, true) && !on_disk()
+                repository.tracked.state(path).is_none() && self.rules.selects(path, true) && !on_disk()
             };
             deleted.extend(removed.map(|change| repository.full_path(&change.path)).filter(is_gone));
         }
-        deleted.dedup();
         deleted
     }
 
@@ -122,14 +130,16 @@ impl Scan {
             let staged: HashSet<_> =
                 repository.staged.iter().map(|change| repository.full_path(&change.path)).collect();
             let has_modes = repository.checkout.config.switch("core.filemode") != Some(false);
-            let mut suspects: Vec<_> = (repository.present())
-                .filter(|(entry, _, as_indexed)| !as_indexed || entry.racy || staged.contains(&entry.path))
-                .filter(|(_, found, _)| found.kind != Kind::Folder)
+            let is_missed = |(entry, state): &(&_, &State)| state.is_as_indexed(entry);
+            let only_staged = staged.iter().filter_map(|path| repository.tracked.get(path)).filter(is_missed);
+            let suspects: Vec<_> = (repository.tracked.unusual().chain(only_staged))
+                .filter_map(|(entry, state)| {
+                    Some((entry, state.found().filter(|found| found.kind != Kind::Folder)?))
+                })
                 .collect();
-            suspects.dedup_by_key(|(entry, ..)| &entry.path);
             sizes.extend(map_slices(&suspects, |slice| {
                 let mut cursor = self.cursor()?;
-                let changed = slice.iter().filter(|(entry, found, _)| {
+                let changed = slice.iter().filter(|(entry, found)| {
                     staged.contains(&entry.path)
                         || (entry.size != 0 && entry.size != found.size as u32)
                         || (has_modes && git_mode(found.kind, found.permissions) != Some(entry.mode))
@@ -137,7 +147,7 @@ impl Scan {
                             .digest(&entry.path)
                             .is_ok_and(|digest| digest.is_some_and(|d| d == entry.id.as_bytes()))
                 });
-                Result::Ok(changed.map(|(_, found, _)| found.size).collect())
+                Result::Ok(changed.map(|(_, found)| found.size).collect())
             })?);
             let untracked = repository.untracked.iter().filter(|(_, found)| found.kind != Kind::Folder);
             sizes.extend(untracked.map(|(_, found)| found.size));
@@ -148,13 +158,22 @@ impl Scan {
     pub fn guardrail(&self, limits: &Limits) -> Result<Guardrail> {
         let dirty = self.dirty()?;
         let measured = if dirty.files > 0 { dirty } else { self.size() };
-        Ok(Guardrail { dirty, measured, breaches: limits.breaches(measured) })
+        let breaches =
+            self.mass_deletion(limits, &self.deleted()).into_iter().chain(limits.breaches(measured));
+        Ok(Guardrail { dirty, measured, breaches: breaches.collect() })
+    }
+
+    fn mass_deletion(&self, limits: &Limits, deleted: &[BString]) -> Option<Breach> {
+        let breach =
+            Breach { fails: true, metric: "deletions", actual: deleted.len() as u64, limit: MASS_DELETION };
+        (breach.actual >= breach.limit && !limits.allow_mass_deletion && !self.rules.narrows())
+            .then_some(breach)
     }
 
     /// Refuses a sync that is too large or deletes too much. Returns a warning for one that is large.
-    pub fn guard(&self, limits: &Limits, allow_mass_deletion: bool) -> Result<Option<String>> {
+    pub fn guard(&self, limits: &Limits) -> Result<Option<String>> {
         let deleted = self.deleted();
-        if deleted.len() >= MASS_DELETION && !allow_mass_deletion && !self.rules.narrows() {
+        if self.mass_deletion(limits, &deleted).is_some() {
             let cause = format!(
                 "{} tracked files are deleted in the checkout, such as {}",
                 deleted.len(),
@@ -164,6 +183,9 @@ impl Scan {
             return Err(ErrorKind::Sync.error(cause).hint(hint));
         }
         let all = self.size();
+        if all.files == 0 && self.rules.narrows() {
+            return Ok(Some("no file matches sync.include; `crabbox sync-plan --why PATH` tells why".into()));
+        }
         if limits.breaches(Size { files: all.files + deleted.len() as u64, ..all }).is_empty() {
             return Ok(None);
         }

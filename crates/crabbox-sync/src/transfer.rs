@@ -11,7 +11,9 @@ use crabbox_runner::parallel::map_slices;
 use crabbox_runner::stamp::Time;
 use crabbox_runner::tree::{Digester, Entry, Kind, Tree};
 use crabbox_runner::wire::Change;
+use serde::{Deserialize, Serialize};
 
+use crate::delta::{Cutter, LARGE, Sources};
 use crate::mirror;
 use crate::scan::{Found, Scan, unreadable};
 
@@ -21,11 +23,11 @@ const ATTEMPTS: usize = 3;
 /// Where changes go.
 pub trait Destination {
     fn send(&mut self, change: &Change) -> Result<()>;
-    /// Whether it understands `Change::Pack`.
-    fn makes_packs(&self) -> bool;
+    /// Whether it understands `Change::Pack` and `Change::Copy`.
+    fn has_helper(&self) -> bool;
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Options {
     /// Remove what an earlier sync placed and the checkout no longer has.
     pub delete: bool,
@@ -36,12 +38,12 @@ pub struct Options {
     pub base_ref: Option<String>,
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Sent {
     /// Files of the checkout that were written or removed.
     pub written: u64,
     pub removed: u64,
-    /// Their size, and that of Git's files.
+    /// How much of their content and of Git's files had to travel.
     pub bytes: u64,
     /// Whether anything at all was sent.
     pub changed: bool,
@@ -55,6 +57,7 @@ pub struct Transfer<'a> {
     /// This workspace's folder in the laptop's cache.
     pub(crate) cache: &'a Path,
     progress: &'a dyn Fn(&Sent),
+    sources: Sources,
     pub sent: Sent,
 }
 
@@ -76,7 +79,7 @@ impl<'a> Transfer<'a> {
         cache: &'a Path,
         progress: &'a dyn Fn(&Sent),
     ) -> Self {
-        Self { ledger, destination, cache, progress, sent: Sent::default() }
+        Self { ledger, destination, cache, progress, sources: Sources::default(), sent: Sent::default() }
     }
 
     pub(crate) fn tree(&self) -> &Tree {
@@ -85,8 +88,19 @@ impl<'a> Transfer<'a> {
 
     /// Makes the workspace equal to the checkout. `spared` is a path that `generate` will write.
     pub fn checkout(&mut self, scan: &Scan, options: &Options, spared: Option<&BStr>) -> Result<()> {
-        let Comparison { mut different, doubtful, surplus } =
-            compare(scan.found(), self.tree(), options.checksum);
+        let Comparison { mut different, doubtful, surplus } = match &scan.touched {
+            None => compare(scan.found(), self.tree().iter(), options.checksum),
+            Some(touched) => {
+                let paths = touched.keys().map(|path| path.as_bstr());
+                let found = paths.clone().filter_map(|path| Some((path, scan.get(path)?))).collect();
+                compare(
+                    found,
+                    paths.filter_map(|path| Some((path, self.tree().get(path)?))),
+                    options.checksum,
+                )
+            }
+        };
+        let outdated = if options.git { mirror::outdated(scan, self.tree()) } else { Vec::new() };
         let digests = map_slices(&doubtful, |slice| {
             let mut cursor = scan.cursor()?;
             let digest =
@@ -102,10 +116,14 @@ impl<'a> Transfer<'a> {
         }
         different.sort();
 
-        let mirrored: Vec<_> = scan.repositories.iter().filter(|_| options.git).collect();
+        if self.destination.has_helper() && !different.is_empty() {
+            let departing =
+                surplus.iter().map(|path| path.as_bstr()).filter(|path| mirror::owner(path).is_none());
+            self.sources = Sources::new(self.cache, self.tree(), departing.chain(different.iter().copied()));
+        }
         for path in surplus.iter().map(|path| path.as_bstr()).filter(|&path| Some(path) != spared) {
             match mirror::owner(path) {
-                Some(prefix) if mirrored.iter().any(|repository| repository.prefix == prefix) => {}
+                Some(prefix) if options.git && scan.repositories[scan.owner(path)].prefix == prefix => {}
                 Some(_) => self.remove(path)?,
                 None if options.delete => {
                     self.remove(path)?;
@@ -123,7 +141,7 @@ impl<'a> Transfer<'a> {
                 false => {}
             }
         }
-        mirror::mirror(self, scan, &mirrored, options, &different)
+        mirror::mirror(self, scan, &outdated, options, &different)
     }
 
     /// Writes a file that exists only in memory, unless the workspace has it already.
@@ -170,6 +188,25 @@ impl<'a> Transfer<'a> {
         }
     }
 
+    /// Has the runner copy the file from a path that it had before, if there is one.
+    fn send_if_moved(&mut self, cursor: &mut Cursor, path: &BStr, found: &Found) -> Result<bool, Failure> {
+        let Found { kind, permissions, size, stamp, .. } = *found;
+        let digest =
+            if kind == Kind::File && self.sources.may_hold(size) { cursor.digest(path)? } else { None };
+        let Some((digest, from)) =
+            digest.and_then(|digest| Some((digest, self.sources.holder(&digest, size)?)))
+        else {
+            return Ok(false);
+        };
+        for change in
+            [Change::Write { path, kind, permissions, size }, Change::Copy { from, offset: 0, length: size }]
+        {
+            self.destination.send(&change).map_err(Failure::Sending)?;
+        }
+        self.note(path, Some(Entry { kind, permissions, size, digest, stamp }));
+        Ok(true)
+    }
+
     fn try_copy(
         &mut self,
         cursor: &mut Cursor,
@@ -179,6 +216,11 @@ impl<'a> Transfer<'a> {
     ) -> Result<bool, Failure> {
         let now = Time::now();
         let Some((mut metadata, mut content)) = unless_missing(cursor.open(from))? else { return Ok(false) };
+        if let Some(found) = Found::new(&metadata, now).filter(|_| kind.is_none())
+            && self.send_if_moved(cursor, path, &found)?
+        {
+            return Ok(true);
+        }
         for attempt in 1..=ATTEMPTS {
             let Some(found) = Found::new(&metadata, now) else { return Ok(false) };
             let Found { permissions, size, stamp, .. } = found;
@@ -188,11 +230,23 @@ impl<'a> Transfer<'a> {
                 .send(&Change::Write { path, kind, permissions, size })
                 .map_err(Failure::Sending)?;
             let mut digester = Digester::new(size);
+            let is_cut = kind == Kind::File && size >= LARGE && self.destination.has_helper();
+            let (mut cutter, mut left) = (is_cut.then(|| Cutter::new(&self.sources)), size);
+            let mut send = |change: &Change| {
+                if let Change::Data(bytes) = change {
+                    self.sent.bytes += bytes.len() as u64;
+                    (self.progress)(&self.sent);
+                }
+                self.destination.send(change)
+            };
             let complete = cursor.read(&mut content, size, |piece| {
                 digester.update(piece);
-                self.sent.bytes += piece.len() as u64;
-                (self.progress)(&self.sent);
-                self.destination.send(&Change::Data(piece.as_bstr())).map_err(Failure::Sending)
+                left -= piece.len() as u64;
+                let sent = match &mut cutter {
+                    Some(cutter) => cutter.push(piece, left == 0, &mut send),
+                    None => send(&Change::Data(piece.as_bstr())),
+                };
+                sent.map_err(Failure::Sending)
             })?;
             let after =
                 content.rewind()?.filter(|after| kind != Kind::Folder && after.stamp() != metadata.stamp());
@@ -200,6 +254,7 @@ impl<'a> Transfer<'a> {
             if complete && (after.is_none() || attempt == ATTEMPTS) {
                 let digest =
                     if matches!(kind, Kind::File | Kind::Link) { digester.finish() } else { [0; 20] };
+                cutter.into_iter().for_each(|cutter| cutter.note(&digest));
                 self.note(path, Some(Entry { kind, permissions, size, digest, stamp }));
                 return Ok(true);
             }
@@ -219,9 +274,13 @@ struct Comparison<'a> {
     surplus: Vec<BString>,
 }
 
-fn compare<'a>(checkout: Vec<(&'a BStr, &Found)>, workspace: &Tree, checksum: bool) -> Comparison<'a> {
+fn compare<'a, 'w>(
+    checkout: Vec<(&'a BStr, &Found)>,
+    workspace: impl Iterator<Item = (&'w BStr, &'w Entry)>,
+    checksum: bool,
+) -> Comparison<'a> {
     let mut result = Comparison::default();
-    let mut held = workspace.iter().peekable();
+    let mut held = workspace.peekable();
     for (path, found) in checkout {
         while let Some((surplus, _)) = held.next_if(|(next, _)| *next < path) {
             result.surplus.push(surplus.to_owned());

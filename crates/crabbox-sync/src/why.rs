@@ -36,9 +36,8 @@ pub fn why(scan: &Scan, path: &[u8]) -> Result<Verdict> {
     if inside > 0 {
         return plain(true, &format!("a folder with {} in it", units::count(inside, "synced file")));
     }
-    let owners = scan.repositories.iter().filter(|repository| path.starts_with(&repository.prefix));
-    let repository = owners.max_by_key(|repository| repository.prefix.len()).unwrap_or(&scan.repositories[0]);
-    let state = repository.state(path);
+    let repository = &scan.repositories[scan.owner(path)];
+    let state = repository.tracked.state(path);
     let mut decision = scan.rules.decide(path, state.is_some());
     if matches!(state, Some(State::Excluded)) && matches!(decision, Decision::NoRule) {
         // Tracked only by a repository that is itself untracked.

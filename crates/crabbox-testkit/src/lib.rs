@@ -13,6 +13,8 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
+use rustix::process::{Pid, Signal, kill_process};
+
 pub use outcome::Outcome;
 pub use relay::Relay;
 pub use snapshot::{Node, snapshot};
@@ -35,4 +37,15 @@ pub fn installed(program: &str) -> PathBuf {
     found.unwrap_or_else(|| {
         panic!("{program} is not installed; the README says how to get what the tests need")
     })
+}
+
+/// The processes whose command line matches. Patterns name a test's own folder, so these are its own.
+pub fn processes(pattern: &str) -> Vec<i32> {
+    let found = Outcome::of(std::process::Command::new("pgrep").args(["-f", "--", pattern])).stdout;
+    found.lines().map(|pid| pid.parse().unwrap()).collect()
+}
+
+/// The process may have exited by now.
+pub fn signal(pid: i32, signal: Signal) {
+    _ = kill_process(Pid::from_raw(pid).unwrap(), signal);
 }

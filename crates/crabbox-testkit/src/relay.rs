@@ -19,6 +19,8 @@ pub struct Relay {
 #[derive(Default)]
 struct Conditions {
     round_trip: Duration,
+    bits_a_second: Option<u64>,
+    is_down: bool,
     sent: u64,
     cut_at: Option<u64>,
 }
@@ -34,6 +36,9 @@ impl Relay {
         let conditions = Arc::new(Mutex::new(Conditions::default()));
         let shared = conditions.clone();
         let listener = Listener::start(move |client| {
+            if shared.lock().unwrap().is_down {
+                return drop(client.shutdown(Shutdown::Both));
+            }
             let server = TcpStream::connect((Ipv4Addr::LOCALHOST, server_port)).expect("reach the server");
             _ = server.set_nodelay(true);
             carry(client.try_clone().unwrap(), server.try_clone().unwrap(), Towards::Server, shared.clone());
@@ -49,6 +54,16 @@ impl Relay {
     /// Each byte arrives half of this late, however many others are on their way.
     pub fn set_delay(&self, round_trip: Duration) {
         self.conditions.lock().unwrap().round_trip = round_trip;
+    }
+
+    /// Limits each direction of each connection.
+    pub fn set_rate(&self, bits_a_second: Option<u64>) {
+        self.conditions.lock().unwrap().bits_a_second = bits_a_second;
+    }
+
+    /// While it is down, new connections end at once.
+    pub fn set_down(&self, is_down: bool) {
+        self.conditions.lock().unwrap().is_down = is_down;
     }
 
     /// Ends the open connections. New ones work.
@@ -83,12 +98,14 @@ fn carry(mut from: TcpStream, mut to: TcpStream, towards: Towards, conditions: A
     let (send, in_flight) = mpsc::sync_channel(PIECES_IN_FLIGHT);
     let source = from.try_clone().unwrap();
     thread::spawn(move || {
-        let mut buffer = vec![0; 64 << 10];
+        let (mut buffer, mut wire_free_at) = (vec![0; 64 << 10], Instant::now());
         while let Ok(length @ 1..) = from.read(&mut buffer) {
             let mut conditions = conditions.lock().unwrap();
             let (length, is_cut) =
                 if towards == Towards::Server { conditions.admit(length) } else { (length, false) };
-            let due = Instant::now() + conditions.round_trip / 2;
+            let on_wire = conditions.bits_a_second.map_or(0.0, |rate| (length * 8) as f64 / rate as f64);
+            wire_free_at = wire_free_at.max(Instant::now()) + Duration::from_secs_f64(on_wire);
+            let due = wire_free_at + conditions.round_trip / 2;
             drop(conditions);
             if send.send((due, buffer[..length].to_vec())).is_err() || is_cut {
                 break;

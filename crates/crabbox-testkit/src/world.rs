@@ -7,9 +7,10 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::{env, thread};
 
+use rustix::process::Signal;
 use tempfile::TempDir;
 
-use crate::{Outcome, Relay, Sshd, generate_key, installed};
+use crate::{Outcome, Relay, Sshd, generate_key, installed, processes, signal};
 
 const GIT_CONFIG: &str = "\
 [user]\nname = Test\nemail = test@example.com
@@ -163,6 +164,17 @@ impl World {
         self.network.as_ref().map_or(&self.home, |(_, sshd)| &sshd.home)
     }
 
+    /// The process ids of this world's background links.
+    pub fn links(&self) -> Vec<i32> {
+        processes(&format!("background-link {}/", self._folders[1].path().display()))
+    }
+
+    /// The process ids of the helpers on this world's runner, or else of the supervisors of its runs.
+    pub fn helpers(&self, supervisors: bool) -> Vec<i32> {
+        let end = if supervisors { " supervise$" } else { "$" };
+        processes(&format!("^{}/.cache/crabbox/runner/[0-9a-f]*{end}", self.runner_home().display()))
+    }
+
     pub fn relay(&self) -> &Relay {
         &self.network.as_ref().expect("the local runner has no relay").0
     }
@@ -175,6 +187,9 @@ impl World {
 impl Drop for World {
     #[expect(clippy::print_stderr, reason = "the test harness shows it beside the failure")]
     fn drop(&mut self) {
+        // A supervisor takes this as a reason to end its run, and leaves once that is done.
+        self.helpers(true).into_iter().for_each(|pid| signal(pid, Signal::TERM));
+        self.links().into_iter().for_each(|pid| signal(pid, Signal::KILL));
         if thread::panicking() {
             eprintln!("failed on the {:?} runner", self.runner);
         }

@@ -5,9 +5,10 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use crabbox_core::settings::Shape;
-use crabbox_core::{Result, units};
+use crabbox_core::{ErrorKind, Result, units};
 
 use crate::config::keys;
 use crate::go_flags::{self, SettingFlags};
@@ -27,6 +28,18 @@ pub struct Cli {
 pub enum Command {
     /// Sync the checkout to a box and run a command there
     Run(Run),
+    /// Run now, and again after each change to what syncs
+    Watch(Watch),
+    /// Stream a run's output from its start, and exit with its status
+    Attach {
+        #[command(flatten)]
+        run: RunId,
+        /// Print how it ended as one line of JSON on standard error
+        #[arg(long)]
+        timing_json: bool,
+    },
+    /// End a run and everything that it started
+    Cancel(RunId),
     /// Show what would sync, without connecting
     SyncPlan(SyncPlan),
     /// Show the settings, or approve those of the repository
@@ -76,6 +89,15 @@ pub struct Run {
     /// Empty the workspace first, build output included
     #[arg(long, visible_alias = "fresh-sync")]
     pub full_resync: bool,
+    /// Bring back what the command changes in the checkout
+    #[arg(long, conflicts_with_all = ["no_sync", "sync_only"])]
+    pub pull: bool,
+    /// Print the run's id and leave it running
+    #[arg(long, conflicts_with_all = ["stdin", "tty", "pull", "sync_only"])]
+    pub detach: bool,
+    /// With --detach, print the run's and the lease's ids as JSON
+    #[arg(long, requires = "detach")]
+    pub json: bool,
     /// Take over a lease that another checkout has claimed
     #[arg(long)]
     pub reclaim: bool,
@@ -88,6 +110,38 @@ pub struct Run {
     /// The command and its arguments
     #[arg(value_name = "COMMAND")]
     pub words: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub struct Watch {
+    /// How long the files must be quiet before a run
+    #[arg(long, value_name = "DURATION", default_value = "250ms", value_parser = units::parse_duration)]
+    pub debounce: Duration,
+    /// Exit when nothing has changed for this long
+    #[arg(long, value_name = "DURATION", default_value = "30m", value_parser = units::parse_duration)]
+    pub idle_exit: Duration,
+    #[command(flatten)]
+    pub run: Run,
+}
+
+/// The flags of `run` that make no sense in a loop.
+const NOT_IN_WATCH: [&str; 8] =
+    ["script", "script_stdin", "stdin", "tty", "no_sync", "sync_only", "detach", "json"];
+
+#[derive(Args)]
+#[group(required = true, multiple = false)]
+pub struct RunId {
+    /// The run's id
+    run: Option<String>,
+    /// The same, as a flag
+    #[arg(long, value_name = "RUN")]
+    id: Option<String>,
+}
+
+impl RunId {
+    pub fn get(&self) -> &str {
+        self.run.as_deref().or(self.id.as_deref()).unwrap_or_default()
+    }
 }
 
 #[derive(Args)]
@@ -114,20 +168,35 @@ pub enum ConfigAction {
 }
 
 pub fn command() -> clap::Command {
-    let flags = keys::all().filter_map(|setting| {
-        let flag = Arg::new(setting.key).long(setting.flag?).help(setting.help);
-        Some(match setting.shape {
-            Shape::Switch => flag.action(ArgAction::SetTrue),
-            _ => flag.value_name("VALUE"),
+    let flags = || {
+        keys::all().filter_map(|setting| {
+            let flag = Arg::new(setting.key).long(setting.flag?).help(setting.help);
+            Some(match setting.shape {
+                Shape::Switch => flag.action(ArgAction::SetTrue),
+                _ => flag.value_name("VALUE"),
+            })
         })
-    });
-    Cli::command().mut_subcommand("run", |run| run.next_help_heading("Settings").args(flags))
+    };
+    let with_settings = |command: clap::Command| command.next_help_heading("Settings").args(flags());
+    let hide = |command: clap::Command, id| command.mut_arg(id, |flag| flag.hide(true));
+    Cli::command()
+        .mut_subcommand("run", with_settings)
+        .mut_subcommand("watch", |watch| NOT_IN_WATCH.into_iter().fold(with_settings(watch), hide))
 }
 
 /// Exits by itself after help, the version or bad usage.
 pub fn parse() -> Result<(Cli, SettingFlags)> {
     let command = command();
     let (words, flags) = go_flags::rewrite(&command, std::env::args_os())?;
-    let cli = Cli::from_arg_matches(&command.get_matches_from(words));
+    let matches = command.get_matches_from(words);
+    let is_given = |id: &&str| {
+        matches.subcommand_matches("watch").and_then(|it| it.value_source(id))
+            == Some(ValueSource::CommandLine)
+    };
+    if let Some(id) = NOT_IN_WATCH.into_iter().find(is_given) {
+        let error = ErrorKind::Usage.error(format!("watch does not take --{}", id.replace('_', "-")));
+        return Err(error.hint("use it with `crabbox run`"));
+    }
+    let cli = Cli::from_arg_matches(&matches);
     Ok((cli.unwrap_or_else(|error| error.exit()), flags))
 }

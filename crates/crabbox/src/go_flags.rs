@@ -23,7 +23,7 @@ pub fn rewrite(
         let Some(flag) = flag else {
             if let Some(subcommand) = command.find_subcommand(&word) {
                 command = subcommand;
-            } else if text != b"--" && command.get_positionals().next().is_some() {
+            } else if text != b"--" && command.get_positionals().any(|words| words.get_id() == "words") {
                 rewritten.extend(["--".into(), word]);
                 break;
             }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use crabbox_core::settings::Settings;
-use crabbox_core::{Context, ErrorKind, Result};
+use crabbox_core::{Context, Error, ErrorKind, Result};
 use crabbox_providers::{Folders, Request};
 use crabbox_sync::{Checkout, Limits, Rule, Rules, Scan, Size};
 
@@ -15,7 +15,8 @@ pub struct Project {
     pub current: PathBuf,
     /// The checkout's root, or the current folder outside Git.
     pub root: PathBuf,
-    pub checkout: Result<Checkout>,
+    /// Why there is no checkout, if there is none.
+    outside_git: Option<Error>,
     pub folders: Folders,
     pub settings: Settings,
 }
@@ -23,32 +24,36 @@ pub struct Project {
 impl Project {
     pub fn open(flags: &SettingFlags, ui: &Ui) -> Result<Self> {
         let current = std::env::current_dir().context(ErrorKind::Usage, || "find the current folder")?;
-        let checkout = Checkout::find(&current);
-        let root = checkout.as_ref().map_or(&current, |checkout| &checkout.root).clone();
+        let found = Checkout::likely_root(&current).map(PathBuf::from);
+        let (root, outside_git) = match found.map_or_else(|| Checkout::find(&current).map(|it| it.root), Ok) {
+            Ok(root) => (root, None),
+            Err(error) => (current.clone(), Some(error)),
+        };
         let folders = config::folders()?;
         let settings = config::load(&folders, &root, flags, ui)?;
-        Ok(Self { current, root, checkout, folders, settings })
+        Ok(Self { current, root, outside_git, folders, settings })
     }
 
     pub fn request(&self) -> Request<'_> {
         Request { settings: &self.settings, folders: &self.folders, checkout: &self.root }
     }
 
-    pub fn checkout(&self) -> Result<&Checkout> {
-        self.checkout.as_ref().map_err(Clone::clone)
+    pub fn checkout(&self) -> Result<Checkout> {
+        Checkout::find(&self.root)
     }
 
     pub fn rules(&self) -> Result<Rules> {
+        self.outside_git.clone().map_or(Ok(()), Err)?;
         let rules =
             |setting| self.settings.list(setting).map(|(text, source)| Rule::new(text, source)).collect();
         let workspaces = crabbox_providers::own_folder(&self.request());
         let own = [&self.folders.state, &self.folders.cache].into_iter().chain(&workspaces);
         let own: Vec<_> = own.map(PathBuf::as_path).collect();
-        Rules::load(&self.checkout()?.root, rules(&keys::EXCLUDE), rules(&keys::INCLUDE), &own)
+        Rules::load(&self.root, rules(&keys::EXCLUDE), rules(&keys::INCLUDE), &own)
     }
 
     pub fn scan(&self) -> Result<Scan> {
-        Scan::new(self.checkout()?, self.rules()?)
+        Scan::new(&self.checkout()?, self.rules()?)
     }
 
     pub fn limits(&self) -> Limits {
@@ -57,6 +62,8 @@ impl Project {
             warn: Size { files: count(&keys::WARN_FILES), bytes: count(&keys::WARN_BYTES) },
             fail: Size { files: count(&keys::FAIL_FILES), bytes: count(&keys::FAIL_BYTES) },
             allow_large: self.settings.switch(&keys::ALLOW_LARGE),
+            allow_mass_deletion: std::env::var_os("CRABBOX_ALLOW_MASS_DELETIONS")
+                .is_some_and(|value| value == "1"),
         }
     }
 }

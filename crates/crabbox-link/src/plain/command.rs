@@ -11,8 +11,11 @@ use std::time::{Duration, Instant};
 
 use bstr::BString;
 use crabbox_core::{Context, Error, ErrorKind, Result, shell};
-use crabbox_runner::command::{INTERRUPTED, KILLED, LINGER, login, terminal};
-use crabbox_runner::wire::{self, Control as Order, Event, Reply, Request, Signal, Streams};
+use crabbox_runner::command::{INTERRUPTED, KILLED, LINGER, OWN_GRACE, login, terminal};
+use crabbox_runner::frame;
+use crabbox_runner::wire::{
+    Control as Order, Ending, Event, Exit, Feedback, Reply, Request, Signal, Start, Stream, Streams,
+};
 
 use super::control::Control;
 use super::{Replies, new_mark};
@@ -45,7 +48,7 @@ enum Wake {
 }
 
 fn lost() -> Error {
-    ErrorKind::LinkLost.error("lost the link to the runner: the command's connection closed")
+    ErrorKind::LinkLost.error("link lost: the command's connection closed")
 }
 
 impl Shell {
@@ -109,7 +112,7 @@ impl Shell {
 
     pub fn run(
         mut self,
-        script: &[u8],
+        start: &Start,
         mut control: Control,
         mut requests: BufReader<UnixStream>,
         replies: &Replies,
@@ -119,37 +122,50 @@ impl Shell {
         control.ask(&[marker.trim_ascii_end(), b" || :"].concat())?;
         let prelude: &[u8] = match self.streams {
             Streams::Terminal(_) => b"stty \"$crabbox_stty\"; unset crabbox_stty\n",
-            Streams::Pipes { input: true } => b"",
-            Streams::Pipes { input: false } => b"exec </dev/null\n",
+            Streams::Pipes => b"",
         };
-        self.stdin.write_all(&login::line(&[prelude, script].concat())).map_err(|_| lost())?;
+        self.stdin.write_all(&login::line(&[prelude, &start.script].concat())).map_err(|_| lost())?;
         self.gates.iter().for_each(|gate| _ = gate.send(replies.clone()));
         let waker = self.waker.clone();
         thread::spawn(move || {
-            while let Ok(request) = wire::read_frame(&mut requests) {
-                if let Request::Control(order) = request {
+            while let Ok(request) = frame::read(&mut requests) {
+                if let Request::Run(Feedback::Control(_, order)) = request {
                     _ = waker.send(Wake::Order(order));
                 }
             }
             waker.send(Wake::Abandoned)
         });
-        let status = self.supervise(&mut control, replies)?;
+        let exit = self.supervise(&mut control, start.timeout, replies)?;
         control.tell(br#"rm -f "$state/running""#);
         drop(control);
-        replies.send(&Reply::Event(Event::Exited(status)));
+        replies.send(&Reply::Event(Event::Exited(exit)));
         Ok(())
     }
 
-    fn supervise(mut self, control: &mut Control, replies: &Replies) -> Result<u8> {
+    fn supervise(
+        mut self,
+        control: &mut Control,
+        timeout: Option<Duration>,
+        replies: &Replies,
+    ) -> Result<Exit> {
         let share = || self.stdin.try_clone().context(ErrorKind::Other, || "share the command's input");
         let terminal = matches!(self.streams, Streams::Terminal(_)).then(share).transpose()?;
         let stdin = std::mem::replace(&mut self.stdin, File::open("/dev/null").map_err(|_| lost())?);
         let mut input = Some(feed(stdin, replies.clone()));
         let (mut unmarked, mut open) = (self.gates.len(), self.gates.len());
         let (mut status, mut stopped, mut deadline) = (None, false, None::<Instant>);
+        let (mut ending, timeout_at) = (Ending::Exited, timeout.map(|timeout| Instant::now() + timeout));
         while open > 0 {
-            let patience = deadline.map_or(Duration::MAX, |at| at.saturating_duration_since(Instant::now()));
-            match self.wakes.recv_timeout(patience) {
+            let until = deadline.or(timeout_at);
+            let patience = until.map_or(Duration::MAX, |at| at.saturating_duration_since(Instant::now()));
+            let mut wake = self.wakes.recv_timeout(patience);
+            if wake.is_err() && deadline.is_none() {
+                (ending, wake) = (
+                    Ending::TimedOut,
+                    Ok(Wake::Order(Order::Stop { signal: Signal::Terminate, grace: OWN_GRACE })),
+                );
+            }
+            match wake {
                 Ok(Wake::Order(Order::Input(bytes))) => _ = input.as_ref().map(|input| input.send(bytes)),
                 Ok(Wake::Order(Order::EndOfInput)) => {
                     let last = input.take().filter(|_| terminal.is_some());
@@ -179,7 +195,8 @@ impl Shell {
         if stopped || (terminal.is_some() && status == Some(INTERRUPTED)) {
             self.end_all(control)?;
         }
-        Ok(status.unwrap_or(KILLED))
+        let ending = if stopped && ending == Ending::Exited { Ending::Stopped } else { ending };
+        Ok(Exit { status: status.unwrap_or(KILLED), ending })
     }
 }
 
@@ -199,10 +216,10 @@ fn read_output(
         _ = waker.send(Wake::Ready(reader.read_exact(&mut said).is_ok() && said == login::READY));
     }
     let replies = gate.recv().ok()?;
-    let event = if is_stdout { Event::Stdout } else { Event::Stderr };
+    let stream = if is_stdout { Stream::Stdout } else { Stream::Stderr };
     let deliver = |bytes: &[u8]| {
         if !bytes.is_empty() {
-            replies.send(&Reply::Event(event(bytes.into())));
+            replies.send_frames(&stream.frame(bytes));
         }
     };
     let last = pass_until(&mut reader, mark, deliver).and_then(|()| rest_of_line(&mut reader)).ok()?;
@@ -215,8 +232,10 @@ fn read_output(
 fn feed(mut stdin: File, replies: Replies) -> Sender<BString> {
     let (input, pending) = mpsc::channel::<BString>();
     thread::spawn(move || {
+        let mut taken = 0;
         for bytes in pending.iter().map_while(|bytes| stdin.write_all(&bytes).ok().map(|()| bytes)) {
-            replies.send(&Reply::InputTaken(bytes.len()));
+            taken += bytes.len() as u64;
+            replies.send(&Reply::InputTaken(taken));
         }
     });
     input

@@ -1,9 +1,10 @@
 //! The shell that holds the workspace's lock and does what it is asked.
 
-use std::io::Write;
+use std::io::{BufReader, Write};
+use std::os::unix::net::UnixStream;
 
 use bstr::ByteSlice;
-use crabbox_core::{ErrorKind, Result, shell};
+use crabbox_core::{Context, ErrorKind, Result, shell};
 use crabbox_runner::command::{END_RUN_SCRIPT, login};
 use crabbox_runner::wire::Reply;
 
@@ -12,19 +13,21 @@ use crate::connection::{Connection, pass_until, rest_of_line};
 
 pub(super) struct Control {
     connection: Connection,
+    reader: BufReader<UnixStream>,
     mark: String,
 }
 
 impl Control {
     /// Waits for the workspace's lock.
     pub fn lock(connection: Connection, name: &[u8], replies: &Replies) -> Result<Self> {
-        let mut control = Self { connection, mark: new_mark() };
+        let output = connection.output.try_clone().context(ErrorKind::Other, || "share the connection")?;
+        let mut control = Self { connection, reader: BufReader::new(output), mark: new_mark() };
         let call = shell::call("control", [control.mark.as_bytes(), name]);
         control.tell(&[END_RUN_SCRIPT.as_bytes(), include_bytes!("control.sh"), &call].concat());
         let mut was_queued = false;
         while control.answer()?.1 == "queued" {
             if !std::mem::replace(&mut was_queued, true) {
-                replies.send(&Reply::Queued);
+                replies.send(&Reply::Queued(String::new()));
             }
         }
         if was_queued {
@@ -39,7 +42,7 @@ impl Control {
     }
 
     fn answer(&mut self) -> Result<(Vec<u8>, String)> {
-        let (reader, mut output) = (&mut self.connection.output, Vec::new());
+        let (reader, mut output) = (&mut self.reader, Vec::new());
         let status = pass_until(reader, self.mark.as_bytes(), |bytes| output.extend(bytes))
             .and_then(|()| rest_of_line(reader))
             .map_err(|_| self.connection.lost())?;

@@ -38,6 +38,7 @@ end_marked_run() {
   rm -f "$state/running"
 }
 
+# open_workspace survey|skip [command]
 # Prints the token and the ledger's size, the workspace's path, and the paths that have changed.
 open_workspace() {
   end_marked_run || :
@@ -46,6 +47,7 @@ open_workspace() {
   is_folder "$root" || { erase "$root" && mkdir "$root"; }
   unlock_folder "$root"
   cd "$root" || return
+  [ -z "$2" ] || echo >"$state/began" || :
   token=none size=0
   [ ! -f "$state/ledger" ] || size=$(wc -c <"$state/ledger")
   [ ! -f "$state/plain/token" ] || read -r token <"$state/plain/token" || token=none
@@ -104,6 +106,21 @@ tidy_git() {
   folder=$1
   shift
   for name; do erase "$folder/$name"; done
+}
+
+# The files that have changed since the last command's sync. Not every find can go by the change time.
+list_fresh() {
+  cd "$root" && newer=-cnewer || return
+  find . -prune -cnewer . >/dev/null 2>&1 || newer=-newer
+  find . -name .git -prune -o ! -type d "$newer" "$state/began" -print0 2>/dev/null || :
+}
+
+# show FOLDER NAME: a line with a file's permissions or `link`, and then its content.
+show() {
+  cd "$root" && is_reachable "$1" || return 0
+  if [ -L "$1/$2" ]; then echo link && readlink -n "$1/$2"
+  elif [ -f "$1/$2" ]; then { stat -c %a "$1/$2" 2>/dev/null || stat -f %Lp "$1/$2"; } && cat "$1/$2"
+  fi
 }
 
 # commit RUN_ID FILE_COUNT TOKEN [whole|discard]

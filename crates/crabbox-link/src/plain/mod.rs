@@ -11,8 +11,8 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 
 use crabbox_core::{Context, ErrorKind, Result};
-use crabbox_runner::locked;
-use crabbox_runner::wire::{self, Event, Reply, Request};
+use crabbox_runner::wire::{Event, Reply, Request};
+use crabbox_runner::{frame, locked};
 
 use self::command::Shell;
 use self::control::Control;
@@ -27,7 +27,11 @@ struct Replies(Arc<Mutex<UnixStream>>);
 impl Replies {
     /// A session that is gone shows as the end of its requests.
     fn send(&self, reply: &Reply) {
-        _ = locked(&self.0).write_all(&wire::frame(reply));
+        self.send_frames(&frame::encode(reply));
+    }
+
+    fn send_frames(&self, frames: &[u8]) {
+        _ = locked(&self.0).write_all(frames);
     }
 }
 
@@ -51,8 +55,10 @@ fn answer(
     mut requests: BufReader<UnixStream>,
     replies: &Replies,
 ) -> Result<()> {
-    let mut next = || wire::read_frame(&mut requests).context(ErrorKind::Other, || "read a request");
-    let Request::Open(open) = next()? else { return Err(out_of_turn()) };
+    let mut next = || frame::read(&mut requests).context(ErrorKind::Other, || "read a request");
+    let Request::Open(open) = next()? else {
+        return Err(ErrorKind::RunnerGone.error("runner gone: the helper that had this run no longer starts"));
+    };
     let mut control = Control::lock(shell, &open.name, replies)?;
     let mut login =
         open.streams.map(|streams| Shell::spawn(place, &open.run_id, streams, true)).transpose()?;
@@ -69,10 +75,16 @@ fn answer(
                 workspace.commit(&mut control, tree)?;
                 replies.send(&Reply::Committed);
             }
-            Request::Start { tree, script } if tree == workspace.tree.id() => {
-                let (Some(streams), Some(login)) = (open.streams, login.take()) else {
-                    return Err(out_of_turn());
-                };
+            Request::Browse { .. } => replies.send(&workspace.strays(&mut control)?),
+            Request::Fetch(paths) => {
+                paths.iter().try_for_each(|path| {
+                    workspace::fetch(&mut control, path).map(|it| replies.send_frames(&it))
+                })?;
+            }
+            Request::Close => return Ok(()),
+            Request::Start(tree, start) if tree == workspace.tree.id() => {
+                let (streams, login) = (start.streams, login.take().ok_or_else(out_of_turn)?);
+                replies.send(&Reply::Following { at: 0, dropped: 0 });
                 let shell = match login.ready(&mut control)? {
                     Some(shell) => shell,
                     None => {
@@ -83,7 +95,7 @@ fn answer(
                         )?
                     }
                 };
-                return shell.run(&script, control, requests, replies);
+                return shell.run(&start, control, requests, replies);
             }
             _ => return Err(out_of_turn()),
         }

@@ -11,7 +11,7 @@ run_shell() {
   exec 5>&2 2>/dev/null
   [ -n "$4" ] || printf '%s\n' "$1" >&5
   printf '%s%s\n' "$1" $$
-  (export CRABBOX_RUN_ID="$2"; exec sh -c "$3" 3<&0 4>&1 2>&5 5>&-)
+  (export CRABBOX_FAMILY="$2"; exec sh -c "$3" 3<&0 4>&1 2>&5 5>&-)
   printf '%s%s\n' "$1" $?
   [ -n "$4" ] || printf '%s\n' "$1" >&5
 }

@@ -7,10 +7,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bstr::{BStr, BString, ByteSlice};
 use crabbox_core::{Context, ErrorKind, Result, shell};
+use crabbox_runner::frame;
 use crabbox_runner::git::{IndexRecipe, LEFTOVERS, git_folders};
 use crabbox_runner::ledger::{self, Condition, Ledger};
-use crabbox_runner::tree::{Digester, Entry, Kind, Tree, TreeId};
-use crabbox_runner::wire::{Change, Check, Open, Opened, take_change};
+use crabbox_runner::tree::{Digester, Entry, Kind, Tree, TreeId, split_name};
+use crabbox_runner::wire::{Change, Check, Open, Opened, Reply, take_change};
 use tar::EntryType;
 
 use super::archive::Archive;
@@ -56,10 +57,24 @@ fn lines<'a>(paths: impl Iterator<Item = &'a BString>) -> Vec<u8> {
     bstr::concat(paths.filter(|path| !path.contains(&b'\n')).flat_map(|path| [dotted(path), b"\n".into()]))
 }
 
+/// The frames with which the helper would answer for this path.
+pub(super) fn fetch(control: &mut Control, path: &[u8]) -> Result<Vec<u8>> {
+    let (folder, name) = split_name(path);
+    let answer = control.ask(&shell::call("show", [&dotted(folder)[..], name]))?;
+    let Some((mode, content)) = answer.split_once_str("\n") else {
+        return Ok(frame::encode(&Reply::File(Entry::default())));
+    };
+    let permissions = mode.to_str().ok().and_then(|mode| u16::from_str_radix(mode, 8).ok());
+    let kind = Entry::of_kind(permissions.map_or(Kind::Link, |_| Kind::File));
+    let entry = Entry { permissions: permissions.unwrap_or(0) & 0o777, size: content.len() as u64, ..kind };
+    Ok([&frame::encode(&Reply::File(entry)), content, &frame::encode(&true)].concat())
+}
+
 impl<'a> Workspace<'a> {
     pub fn open(control: &mut Control, place: &'a Place, open: &'a Open) -> Result<(Self, Opened)> {
         let survey = if open.check == Check::Stamps { "survey" } else { "skip" };
-        let answer = control.ask(&shell::call("open_workspace", [survey]))?;
+        let answer =
+            control.ask(&shell::call("open_workspace", [survey, open.streams.map_or("", |_| "command")]))?;
         let &[state, workdir, changed] = &answer.splitn_str(3, "\0").collect::<Vec<_>>()[..] else {
             return Err(out_of_turn());
         };
@@ -96,13 +111,22 @@ impl<'a> Workspace<'a> {
         }
         let is_known = |path: &&BString| tree.get(path).is_some_and(|entry| entry.kind != Kind::Unknown);
         let damaged: Vec<_> = outdated.iter().filter(is_known).cloned().collect();
-        damaged.iter().for_each(|path| tree.set(path.as_bstr(), Some(Entry::default())));
+        damaged.iter().for_each(|path| _ = tree.set(path.as_bstr(), Some(Entry::default())));
 
         let rewrites_ledger = !is_remembered || size == 0 || size > LEDGER_BYTES_AN_ENTRY * tree.iter().len();
         let (archive, incoming, edits, indexes) = Default::default();
         let workspace =
             Self { place, open, tree, outdated, rewrites_ledger, archive, incoming, edits, indexes };
-        Ok((workspace, Opened { workdir: workdir.into(), tree: before, damaged, interrupted }))
+        let (workdir, is_as_assumed, boot) = (workdir.into(), false, 0);
+        Ok((workspace, Opened { workdir, tree: before, damaged, interrupted, is_as_assumed, boot }))
+    }
+
+    /// Lists every folder at once, as a round trip here costs more than the walk.
+    pub fn strays(&self, control: &mut Control) -> Result<Reply> {
+        let listing = control.ask(b"list_fresh")?;
+        let paths = listing.split_str("\0").filter_map(|path| path.strip_prefix(b"./"));
+        let files = paths.filter(|path| self.tree.get(path).is_none()).map(BString::from).collect();
+        Ok(Reply::Strays { files, folders: Vec::new() })
     }
 
     fn take_archive(&mut self) -> Result<Archive> {
@@ -136,7 +160,7 @@ impl<'a> Workspace<'a> {
                     self.edits.insert(recipe.git_path("index"), Some(entry));
                     self.indexes.push(recipe.into_owned());
                 }
-                Change::Pack { .. } => return Err(out_of_turn()),
+                Change::Pack { .. } | Change::Copy { .. } => return Err(out_of_turn()),
             }
         }
         self.archive = Some(archive);
@@ -171,7 +195,7 @@ impl<'a> Workspace<'a> {
             return Err(failed("the changes do not add up to the checkout"));
         }
         let tree = &mut self.tree;
-        edits.keys().for_each(|path| tree.set(path.as_bstr(), Some(Entry::default())));
+        edits.keys().for_each(|path| _ = tree.set(path.as_bstr(), Some(Entry::default())));
         self.outdated.extend(edits.keys().cloned());
         let under_way = Condition { interrupted: true, boot: 0 };
         let batch = |condition, tree: &Tree| {
@@ -183,7 +207,7 @@ impl<'a> Workspace<'a> {
             batch(under_way, tree)
         };
         archive.add_file(b"before", &before)?;
-        edits.iter().for_each(|(path, entry)| tree.set(path.as_bstr(), *entry));
+        edits.iter().for_each(|(path, entry)| _ = tree.set(path.as_bstr(), *entry));
         archive.add_file(b"after", &batch(Condition::default(), tree))?;
 
         for recipe in self.indexes.drain(..) {

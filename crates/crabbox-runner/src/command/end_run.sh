@@ -1,8 +1,8 @@
 # shellcheck shell=sh
-# end_run RUN_ID [GROUP]: ends a process group and, where /proc shows them, the run's other processes.
+# end_run FAMILY [GROUP]: ends a process group and, where /proc shows them, the run's other processes.
 end_run() {
   for signal in TERM TERM KILL; do
-    members=$(grep -ls "CRABBOX_RUN_ID=$1" /proc/[0-9]*/environ | cut -d/ -f3)
+    members=$(grep -ls "CRABBOX_FAMILY=$1" /proc/[0-9]*/environ | cut -d/ -f3)
     alive=
     for member in ${2:+"-$2"} $members; do
       kill -s "$signal" -- "$member" 2>/dev/null || kill "-$signal" "$member" 2>/dev/null && alive=yes

@@ -58,11 +58,11 @@ fn descendants() -> Option<Vec<Pid>> {
     Some(found)
 }
 
-/// Ends what is left of a run whose helper was killed.
-pub(crate) fn end_abandoned_run(run_id: &str) {
+/// Ends what is left of a run whose supervisor was killed.
+pub(crate) fn end_abandoned_run(family: &str) {
     let script = format!("{END_RUN_SCRIPT}\nend_run \"$1\"");
     _ = Command::new("sh")
-        .args(["-c", &script, "sh", run_id])
+        .args(["-c", &script, "sh", family])
         .stdin(Stdio::null())
         .stdout(Stdio::null())
         .status();

@@ -15,6 +15,8 @@ pub(crate) use family::{adopt_orphans, end_abandoned_run, end_descendants};
 /// The status of a command that Ctrl-C ended.
 pub const INTERRUPTED: u8 = 130;
 pub const KILLED: u8 = 137;
+/// How long a command has to clean up after a signal that the user did not send.
+pub const OWN_GRACE: Duration = Duration::from_secs(2);
 /// How long output is awaited after the command exits. What it left behind may hold that open for good.
 pub const LINGER: Duration = Duration::from_millis(500);
 

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
@@ -26,29 +26,27 @@ const PIECE: usize = 256 << 10;
 pub(crate) struct Process {
     pub leader: Pid,
     channel: UnixStream,
-    pub stdin: Option<File>,
+    pub stdin: File,
     pub stdout: File,
     pub stderr: Option<File>,
 }
 
 impl Process {
-    pub fn spawn(run_id: &str, streams: Streams, read_login_files: bool) -> io::Result<Self> {
+    pub fn spawn(family: &str, streams: Streams, read_login_files: bool) -> io::Result<Self> {
         let mut command = Command::new("sh");
         command.arg("-c").arg(OsStr::from_bytes(&login::launcher(read_login_files)));
-        detach(command.env("CRABBOX_RUN_ID", run_id));
+        detach(command.env("CRABBOX_FAMILY", family));
         let (stdin, stdout, stderr) = match streams {
             Streams::Terminal(size) => {
                 let terminal = terminal::attach(&mut command, size)?;
-                (Some(terminal.try_clone()?), terminal, None)
+                (terminal.try_clone()?, terminal, None)
             }
-            Streams::Pipes { input } => {
+            Streams::Pipes => {
                 let (stdin, stdout, stderr) = (io::pipe()?, io::pipe()?, io::pipe()?);
-                #[cfg(target_os = "linux")]
-                let _ = rustix::pipe::fcntl_setpipe_size(&stdout.0, PIECE);
-                command.stdin(if input { stdin.0.into() } else { Stdio::null() });
-                command.stdout(stdout.1).stderr(stderr.1);
+                crate::widen_pipe(&stdout.0);
+                command.stdin(stdin.0).stdout(stdout.1).stderr(stderr.1);
                 let file = |end: OwnedFd| File::from(end);
-                (input.then(|| file(stdin.1.into())), file(stdout.0.into()), Some(file(stderr.0.into())))
+                (file(stdin.1.into()), file(stdout.0.into()), Some(file(stderr.0.into())))
             }
         };
         let (channel, theirs) = UnixStream::pair()?;
@@ -61,6 +59,11 @@ impl Process {
         // SAFETY: `dup2` is async-signal-safe.
         let child = unsafe { command.pre_exec(pass_channel) }.spawn()?;
         Ok(Self { leader: Pid::from_child(&child), channel, stdin, stdout, stderr })
+    }
+
+    /// Whether `is_ready` would answer at once.
+    pub fn is_waiting(&self) -> bool {
+        poll(&mut [PollFd::new(&self.channel, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
     }
 
     /// Whether the shell got through the login files. They may exit, hang or become another shell.

@@ -9,17 +9,27 @@ use super::records;
 const STATUS_KEYS: [&str; 5] = ["autocrlf", "eol", "filemode", "symlinks", "precomposeunicode"];
 
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Config(Vec<(BString, BString)>);
+pub(crate) struct Config {
+    pairs: Vec<(BString, BString)>,
+    /// Where they are from.
+    pub files: Vec<BString>,
+}
 
 impl Config {
-    /// Reads `git config --list -z`. A key without a value is true.
+    /// Reads `git config --list -z --show-origin`. A key without a value is true.
     pub fn parse(listing: &[u8]) -> Self {
-        let pairs = records(listing).map(|record| record.split_once_str("\n").unwrap_or((record, b"true")));
-        Self(pairs.map(|(key, value)| (key.into(), value.into())).collect())
+        let mut config = Self::default();
+        for &[origin, pair] in records(listing).collect::<Vec<_>>().as_chunks().0 {
+            let (key, value) = pair.split_once_str("\n").unwrap_or((pair, b"true"));
+            config.pairs.push((key.into(), value.into()));
+            config.files.extend(origin.strip_prefix(b"file:").map(BString::from));
+        }
+        config.files.dedup();
+        config
     }
 
     pub fn get(&self, key: impl AsRef<[u8]>) -> Option<&BStr> {
-        self.0.iter().rev().find(|(name, _)| name == key.as_ref()).map(|(_, value)| value.as_bstr())
+        self.pairs.iter().rev().find(|(name, _)| name == key.as_ref()).map(|(_, value)| value.as_bstr())
     }
 
     pub fn switch(&self, key: &str) -> Option<bool> {
@@ -29,7 +39,7 @@ impl Config {
     /// The remote that fills a partial clone's gaps.
     pub fn promisor(&self) -> Option<&[u8]> {
         let marked =
-            self.0.iter().find_map(|(key, _)| key.strip_prefix(b"remote.")?.strip_suffix(b".promisor"));
+            self.pairs.iter().find_map(|(key, _)| key.strip_prefix(b"remote.")?.strip_suffix(b".promisor"));
         marked.or(self.get("extensions.partialclone").map(|name| name.as_bytes()))
     }
 
@@ -41,7 +51,7 @@ impl Config {
         file.push_str(
             "[core]\nbare = false\nlogallrefupdates = false\n[gc]\nauto = 0\n[maintenance]\nauto = false\n",
         );
-        for (key, value) in &self.0 {
+        for (key, value) in &self.pairs {
             let Some((section, rest)) = key.split_once_str(".") else { continue };
             let (subsection, name) =
                 rest.rsplit_once_str(".").map_or((None, rest), |(sub, name)| (Some(sub), name));
@@ -93,7 +103,10 @@ pub(crate) fn without_credentials(url: &BStr) -> Option<BString> {
     if scheme.starts_with(b"ext::") {
         return None;
     }
-    // The last @, because people paste passwords with slashes and all.
+    // With an @ past the host's end, a password with a slash cannot be told from a token in the query.
+    if rest.find_byteset("/?#").is_some_and(|end| rest[end..].contains(&b'@')) {
+        return None;
+    }
     let (login, place) =
         rest.rsplit_once_str("@").map_or((None, rest), |(login, place)| (Some(login), place));
     let user = login.filter(|_| scheme.contains_str("ssh")).and_then(|login| login.split_str(":").next());
@@ -111,7 +124,9 @@ mod tests {
         for (url, expected) in [
             ("https://user:SECRET@host/a.git", Some("https://host/a.git")),
             ("https://SECRET@host/a.git", Some("https://host/a.git")),
-            ("https://user:SEC/RET@host/a.git?token=SECRET", Some("https://host/a.git")),
+            ("https://host/a.git?token=SECRET", Some("https://host/a.git")),
+            ("https://user:SEC/RET@host/a.git", None),
+            ("https://host/a.git?user=me@example.com&token=SECRET", None),
             ("ssh://git:SECRET@host:22/a.git", Some("ssh://git@host:22/a.git")),
             ("git@host:team/a.git", Some("git@host:team/a.git")),
             ("/srv/a.git", Some("/srv/a.git")),

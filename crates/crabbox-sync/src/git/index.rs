@@ -3,10 +3,10 @@
 use bstr::BString;
 use crabbox_core::{Context, ErrorKind, Result};
 use crabbox_runner::git::IndexEntry;
-use crabbox_runner::stamp::{Metadata, Time};
+use crabbox_runner::stamp::Time;
 use gix_hash::ObjectId;
 
-use super::{Checkout, Difference, Object, TREE, parse_listing};
+use super::{Checkout, TREE, parse_listing};
 
 const KEPT_FLAGS: u32 =
     IndexEntry::STAGE | IndexEntry::ASSUME_VALID | IndexEntry::INTENT_TO_ADD | IndexEntry::SKIP_WORKTREE;
@@ -19,26 +19,21 @@ pub(crate) struct Indexed {
     pub mode: u32,
     pub flags: u32,
     pub size: u32,
-    modified: Time,
-    changed: Time,
+    pub stamp: u64,
     /// Written so close to the index that equal timestamps prove nothing.
     pub racy: bool,
 }
 
 impl Indexed {
-    /// Whether the file has the metadata that it had when Git last found it unmodified.
-    pub fn matches(&self, file: &Metadata) -> bool {
-        (self.size, self.modified, self.changed) == (file.size as u32, file.modified, file.changed)
+    pub fn is_conflicted(&self) -> bool {
+        self.flags & IndexEntry::STAGE != 0
     }
+}
 
-    /// How the entry differs from a `HEAD` that has no commit yet.
-    pub fn as_addition(&self, prefix: &[u8]) -> Difference {
-        Difference {
-            path: self.path[prefix.len()..].into(),
-            old: None,
-            new: Some(Object { mode: self.mode, id: self.id }),
-        }
-    }
+/// A hash of the metadata by which Git recognises an unmodified file.
+pub(crate) fn index_stamp(size: u32, modified: Time, changed: Time) -> u64 {
+    let fields = [[size, 0], modified.split(), changed.split()];
+    xxhash_rust::xxh3::xxh3_64(fields.map(|pair| pair.map(u32::to_le_bytes)).as_flattened().as_flattened())
 }
 
 /// The index's entries in path order, each behind `prefix`.
@@ -56,8 +51,7 @@ pub(crate) fn read_index(checkout: &Checkout, prefix: &[u8]) -> Result<Vec<Index
             mode: entry.mode.bits(),
             flags: entry.flags.bits() & KEPT_FLAGS,
             size: entry.stat.size,
-            modified: time(entry.stat.mtime),
-            changed: time(entry.stat.ctime),
+            stamp: index_stamp(entry.stat.size, time(entry.stat.mtime), time(entry.stat.ctime)),
             racy: time(entry.stat.mtime) >= written,
         })
         .collect();
@@ -71,18 +65,9 @@ pub(crate) fn read_index(checkout: &Checkout, prefix: &[u8]) -> Result<Vec<Index
             let (path, object) = listed?;
             let path = BString::from([prefix, path].concat());
             if entries[..visible].binary_search_by(|entry| entry.path.cmp(&path)).is_err() {
-                let (flags, never) = (IndexEntry::SKIP_WORKTREE, Time::default());
+                let flags = IndexEntry::SKIP_WORKTREE;
                 let (id, mode) = (object.id, object.mode);
-                entries.push(Indexed {
-                    path,
-                    id,
-                    mode,
-                    flags,
-                    size: 0,
-                    modified: never,
-                    changed: never,
-                    racy: false,
-                });
+                entries.push(Indexed { path, id, mode, flags, size: 0, stamp: 0, racy: false });
             }
         }
         entries.sort_by(|a, b| a.path.cmp(&b.path));

@@ -4,6 +4,7 @@ mod config;
 mod index;
 mod refs;
 
+use std::collections::{BTreeSet, HashSet};
 use std::ffi::OsStr;
 use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
@@ -13,10 +14,12 @@ use std::thread;
 
 use bstr::{BString, ByteSlice};
 use crabbox_core::{Context, Error, ErrorKind, Result};
+use crabbox_runner::stamp::Time;
+use crabbox_runner::tree::ancestors;
 use gix_hash::ObjectId;
 
 pub(crate) use config::Config;
-pub(crate) use index::{Indexed, read_index};
+pub(crate) use index::{Indexed, index_stamp, read_index};
 pub(crate) use refs::Refs;
 
 pub(crate) const GITLINK: u32 = 0o160_000;
@@ -35,11 +38,20 @@ pub struct Checkout {
     pub(crate) common_folder: PathBuf,
     pub(crate) hash: gix_hash::Kind,
     pub(crate) config: Config,
+    /// A moment before the config was read.
+    pub(crate) read_at: Time,
 }
 
 impl Checkout {
+    /// The root of the checkout that contains `folder`, as a guess that starts no process.
+    pub fn likely_root(folder: &Path) -> Option<&Path> {
+        let is_root = |folder: &&Path| [".git/HEAD", ".git"].iter().any(|name| folder.join(name).is_file());
+        folder.ancestors().find(|folder| is_root(folder) || folder.join(".jj").is_dir()).filter(is_root)
+    }
+
     /// The checkout that contains `folder`.
     pub fn find(folder: &Path) -> Result<Self> {
+        let read_at = Time::now();
         let start = |arguments: &[&str]| git_in(folder).args(arguments).spawn().map_err(cannot_start);
         let places = start(&[
             "rev-parse",
@@ -48,7 +60,8 @@ impl Checkout {
             "--absolute-git-dir",
             "--git-common-dir",
         ])?;
-        let config = start(&["config", "--list", "-z"])?.wait_with_output().map_err(cannot_start)?;
+        let config =
+            start(&["config", "--list", "-z", "--show-origin"])?.wait_with_output().map_err(cannot_start)?;
         let places = places.wait_with_output().map_err(cannot_start)?;
         let lines: Vec<_> = places.stdout.split_str("\n").collect();
         let (true, &[format, root, git_folder, common_folder, _]) = (places.status.success(), &lines[..])
@@ -70,9 +83,10 @@ impl Checkout {
         Ok(Self {
             root,
             git_folder: path(git_folder),
-            common_folder: path(common_folder),
+            common_folder: path(common_folder).components().collect(),
             hash: if format == b"sha256" { gix_hash::Kind::Sha256 } else { gix_hash::Kind::Sha1 },
             config: Config::parse(&config.stdout),
+            read_at,
         })
     }
 
@@ -85,6 +99,44 @@ impl Checkout {
         let names = from_url.into_iter().chain(self.root.file_name().map(OsStr::as_bytes));
         let mut usable = names.filter(|name| !matches!(*name, b"" | b"." | b".." | b".crabbox"));
         usable.next().unwrap_or(b"repo").into()
+    }
+
+    /// The files beside the checkout's own that decide what Git ignores, and how it is set up.
+    pub(crate) fn settings_files(&self) -> impl Iterator<Item = PathBuf> {
+        let home = std::env::home_dir().unwrap_or_default();
+        let own = std::env::var_os("XDG_CONFIG_HOME").map_or(home.join(".config"), PathBuf::from).join("git");
+        let named =
+            self.config.files.iter().map(|file| file.as_bstr()).chain(self.config.get("core.excludesfile"));
+        let named = named.map(|file| match file.strip_prefix(b"~/") {
+            Some(rest) => home.join(OsStr::from_bytes(rest)),
+            None => self.root.join(OsStr::from_bytes(file)),
+        });
+        let common =
+            ["config", "shallow", "info/exclude", "info/attributes"].map(|it| self.common_folder.join(it));
+        let usual = [
+            home.join(".gitconfig"),
+            own.join("config"),
+            own.join("ignore"),
+            self.git_folder.join("config.worktree"),
+        ];
+        named.chain(common).chain(usual).collect::<BTreeSet<_>>().into_iter()
+    }
+
+    /// The paths that Git's ignore rules match, tracked or not.
+    pub(crate) fn ignored<'a>(&self, paths: impl Iterator<Item = &'a [u8]>) -> Result<HashSet<BString>> {
+        let mut is_link = std::collections::HashMap::new();
+        let has_no_link = |path: &&'a [u8]| {
+            let look = |folder: &&[u8]| self.root.join(OsStr::from_bytes(folder)).is_symlink();
+            !ancestors(path).any(|folder| *is_link.entry(folder).or_insert_with_key(look))
+        };
+        // Git refuses a path that leads through a link, and reads a leading colon as magic.
+        let paths: BTreeSet<_> = paths.filter(has_no_link).map(|path| [b"./", path].concat()).collect();
+        if paths.is_empty() {
+            return Ok(HashSet::new());
+        }
+        let asked = self.git(["check-ignore", "-z", "--no-index", "--stdin"]);
+        let answer = asked.input(nul_separated(paths.iter().map(Vec::as_slice))).answer()?;
+        Ok(records(&answer).map(|path| path.strip_prefix(b"./").unwrap_or(path).into()).collect())
     }
 
     pub(crate) fn git<A: AsRef<OsStr>>(&self, arguments: impl IntoIterator<Item = A>) -> Git {

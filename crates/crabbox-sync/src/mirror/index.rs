@@ -26,18 +26,17 @@ pub(super) fn describe(scan: &Scan, repository: &Repository, tree: &Tree, rewrit
     let sparse = checkout.config.switch("core.sparsecheckout") == Some(true);
     let (mut fingerprint, mut stale_metadata) = (Xxh3::new(), false);
     let mut synced = tree.starting_with(prefix).peekable();
-    for (entry, state) in repository.entries() {
+    for (entry, state) in repository.tracked.entries() {
         while synced.next_if(|(path, _)| *path < entry.path).is_some() {}
         let file = synced.peek().filter(|(path, _)| *path == entry.path).map(|(_, file)| *file);
         let flags = match state {
             State::Excluded => entry.flags | IndexEntry::SKIP_WORKTREE,
             // In a sparse checkout, Git drops the flag of a file that turns out to exist.
-            State::Present { .. } if sparse => entry.flags & !IndexEntry::SKIP_WORKTREE,
+            State::Present(_) if sparse => entry.flags & !IndexEntry::SKIP_WORKTREE,
             _ => entry.flags,
         };
         let same_bytes = file.is_some_and(|file| file.digest == entry.id.as_bytes());
-        let converted =
-            !same_bytes && entry.mode != GITLINK && matches!(state, State::Present { as_indexed: true, .. });
+        let converted = !same_bytes && entry.mode != GITLINK && state.is_as_indexed(entry);
         let numbers = [entry.mode, flags, converted.into()].map(u32::to_le_bytes);
         [&entry.path, entry.id.as_bytes(), numbers.as_flattened()]
             .into_iter()
@@ -59,7 +58,7 @@ pub(super) fn describe(scan: &Scan, repository: &Repository, tree: &Tree, rewrit
             });
         }
     }
-    recipe.omitted.extend(repository.untracked.iter().map(|(path, _)| path.clone()));
+    recipe.omitted.extend(repository.untracked.keys().cloned());
     let inner = scan.repositories.iter().map(|inner| &inner.prefix);
     recipe
         .omitted
@@ -67,6 +66,15 @@ pub(super) fn describe(scan: &Scan, repository: &Repository, tree: &Tree, rewrit
     recipe.omitted.extend([repository.full_path(b".git/"), ".crabbox/scripts/".into()]);
     recipe.omitted.sort();
     Described { recipe, fingerprint: fingerprint.digest128(), stale_metadata }
+}
+
+/// Whether the runner's index may have to change with a path that is about to be compared.
+pub(super) fn depends_on(repository: &Repository, tree: &Tree, path: &BStr, was_as_indexed: bool) -> bool {
+    repository.tracked.get(path).is_some_and(|(entry, state)| {
+        let was_converted =
+            was_as_indexed && tree.get(path).is_none_or(|file| file.digest != entry.id.as_bytes());
+        entry.flags != 0 || was_converted || state.is_as_indexed(entry)
+    })
 }
 
 /// Marks files that the laptop's Git has run through a filter such as LFS, and found unmodified.

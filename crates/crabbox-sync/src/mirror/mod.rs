@@ -15,7 +15,7 @@ use std::hash::Hash;
 use bstr::{BStr, BString, ByteSlice};
 use crabbox_core::Result;
 use crabbox_runner::git::zlib_stored;
-use crabbox_runner::tree::{Entry, Kind};
+use crabbox_runner::tree::{Entry, Kind, Tree};
 use crabbox_runner::wire::Change;
 use gix_hash::ObjectId;
 use xxhash_rust::xxh3::Xxh3;
@@ -31,6 +31,23 @@ const REPLACEMENTS: &str = "refs/replace/";
 /// The prefix of the repository whose `.git` holds this path, if one does.
 pub(crate) fn owner(path: &[u8]) -> Option<&[u8]> {
     if path.starts_with(b".git/") { Some(b"") } else { path.find("/.git/").map(|slash| &path[..=slash]) }
+}
+
+/// The repositories whose `.git` on the runner may be out of date.
+pub(crate) fn outdated<'a>(scan: &'a Scan, tree: &Tree) -> Vec<&'a Repository> {
+    let Some(touched) = &scan.touched else { return scan.repositories.iter().collect() };
+    let mut is_outdated: Vec<_> = scan.repositories.iter().map(|repository| repository.git_changed).collect();
+    for (path, &was_as_indexed) in touched {
+        let at = scan.owner(path);
+        is_outdated[at] = is_outdated[at]
+            || owner(path).is_some()
+            || index::depends_on(&scan.repositories[at], tree, path.as_bstr(), was_as_indexed);
+    }
+    scan.repositories
+        .iter()
+        .zip(is_outdated)
+        .filter_map(|(repository, is)| is.then_some(repository))
+        .collect()
 }
 
 /// `rewritten` are the checkout's paths that this transfer has just sent, in order.

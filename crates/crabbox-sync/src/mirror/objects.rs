@@ -7,9 +7,7 @@ use crabbox_core::Result;
 use gix_hash::ObjectId;
 
 use super::history::History;
-use crate::git::{
-    Checkout, GITLINK, Object, RAW, TREE, nul_separated, parse_differences, parse_id, parse_listing, records,
-};
+use crate::git::{Checkout, GITLINK, Object, RAW, TREE, parse_differences, parse_id, parse_listing};
 use crate::scan::{Repository, Scan, State};
 
 /// Past this, only the withheld blobs that a diff can meet get a stand-in. Each is a file.
@@ -47,7 +45,7 @@ impl Sorter<'_> {
             self.in_diffs.insert(id);
         }
         let full_path = self.repository.full_path(path);
-        match self.repository.state(&full_path) {
+        match self.repository.tracked.state(&full_path) {
             _ if mode == TREE => _ = self.wanted.insert(id, path.into()),
             Some(State::Excluded) => _ = self.secret.insert(id),
             Some(State::Hidden) if !in_diff => self.unneeded.push(id),
@@ -80,7 +78,7 @@ pub(super) fn wanted(
         }
         let mut pairs = String::new();
         // In a sparse checkout, a held tree lacks the hidden blobs that no diff needed at the time.
-        let is_sparse = repository.states.iter().any(|state| matches!(state, State::Hidden));
+        let is_sparse = repository.tracked.entries().any(|(_, state)| matches!(state, State::Hidden));
         for commit in complete.values().filter(|commit| is_sparse || !held.contains(&commit.tree)) {
             sorter.wanted.insert(commit.tree, BString::default());
             let parent = commit
@@ -107,19 +105,22 @@ pub(super) fn wanted(
     for staged in &repository.staged {
         staged.old.into_iter().chain(staged.new).for_each(|side| sorter.sort(&staged.path, side, true));
     }
-    for entry in &repository.index {
+    for entry in &repository.tracked.index {
         sorter.sort(&entry.path[repository.prefix.len()..], Object { mode: entry.mode, id: entry.id }, false);
     }
 
     let Sorter { mut wanted, former, mut secret, unneeded, in_diffs, .. } = sorter;
-    let ignored = ignored(checkout, former.iter().map(|(path, _)| path.as_slice()))?;
+    // As when a secret was committed, then removed and ignored.
+    let ignored = checkout.ignored(former.iter().map(|(path, _)| path.as_slice()))?;
     for (path, id) in former {
         if ignored.contains(&path) { _ = secret.insert(id) } else { _ = wanted.entry(id).or_insert(path) }
     }
     // The same bytes at an excluded path and at an earlier, open one stay behind. Not so if they are synced now.
     if !secret.is_empty() {
-        let open =
-            repository.entries().filter(|(_, state)| matches!(state, State::Present { .. } | State::Deleted));
+        let open = repository
+            .tracked
+            .entries()
+            .filter(|(_, state)| matches!(state, State::Present(_) | State::Deleted));
         open.for_each(|(entry, _)| _ = secret.remove(&entry.id));
         wanted.retain(|id, _| !secret.contains(id));
     }
@@ -134,22 +135,6 @@ pub(super) fn wanted(
         withheld.retain(|id| in_diffs.contains(id));
     }
     Ok(Wanted { objects: wanted, withheld, warnings })
-}
-
-/// The paths that Git's ignore rules match, as when a secret was committed, then removed and ignored.
-fn ignored<'a>(checkout: &Checkout, paths: impl Iterator<Item = &'a [u8]>) -> Result<HashSet<BString>> {
-    let has_no_link = |path: &&[u8]| {
-        let mut folders = crabbox_runner::tree::ancestors(path).filter_map(|folder| folder.to_path().ok());
-        !folders.any(|folder| checkout.root.join(folder).is_symlink())
-    };
-    // Git refuses a path that leads through a link, and reads a leading colon as magic.
-    let paths: BTreeSet<_> = paths.filter(has_no_link).map(|path| [b"./", path].concat()).collect();
-    if paths.is_empty() {
-        return Ok(HashSet::new());
-    }
-    let asked = checkout.git(["check-ignore", "-z", "--no-index", "--stdin"]);
-    let answer = asked.input(nul_separated(paths.iter().map(Vec::as_slice))).answer()?;
-    Ok(records(&answer).map(|path| path.strip_prefix(b"./").unwrap_or(path).into()).collect())
 }
 
 /// Fetches what a partial clone lacks in one go, as `git diff` would. Returns what is still missing.

@@ -18,7 +18,7 @@ use crate::scan::Repository;
 use crate::transfer::Transfer;
 
 /// Git slows down with many packs, so past this they are made anew.
-const MOST_PACKS: usize = 64;
+const MOST_PACKS: usize = 200;
 /// Keeps `git pack-objects` small in memory, and its output to one pack and one index.
 const PACK_SETTINGS: [&str; 9] = [
     "core.bigFileThreshold=8m",
@@ -81,7 +81,7 @@ impl Packs {
     ) -> Result<()> {
         wanted.retain(|id, _| !self.objects.contains(id));
         let (mut ids, mut files) = (Vec::new(), Vec::new());
-        for (entry, ..) in repository.present().filter(|_| transfer.destination.makes_packs()) {
+        for (entry, ..) in repository.tracked.present().filter(|_| transfer.destination.has_helper()) {
             if wanted.contains_key(&entry.id)
                 && transfer.tree().get(&entry.path).is_some_and(|file| file.digest == entry.id.as_bytes())
             {

@@ -40,8 +40,9 @@ pub fn read(path: &Path) -> Result<Contents> {
     let options = serde_saphyr::options! { with_snippet: false };
     let top = Section { prefix: String::new(), contents: &mut contents };
     (serde_saphyr::with_deserializer_from_str_with_options(&text, options, |yaml| top.deserialize(yaml)))
+        .map_err(|cause| cause.render_with_formatter(&serde_saphyr::UserMessageFormatter))
         .context(ErrorKind::Usage, doing)
-        .map_err(|error| error.hint("correct that file; docs/configuration.md lists the settings"))?;
+        .map_err(|error| error.hint("correct that file, and quote any pattern that starts with ! or *"))?;
     Ok(contents)
 }
 
@@ -62,11 +63,19 @@ impl Section<'_> {
     }
 
     /// A mistyped `exclude` would send what it was meant to keep back, so a near miss is an error.
-    fn near_miss(&self, name: &str) -> Option<&'static str> {
-        self.names().find(|known| {
+    fn near_miss(&self, name: &str) -> Option<String> {
+        let is_near = |known: &&str| {
             let distance = strsim::damerau_levenshtein(&known.to_lowercase(), &name.to_lowercase());
             distance <= if known.len() >= 8 { 2 } else { 1 }
-        })
+        };
+        let dotted = keys::all().flat_map(spellings).filter_map(|key| key.strip_prefix(&self.prefix));
+        let mistyped =
+            self.names().chain(dotted).find(is_near).map(|known| format!("{}{known}", self.prefix));
+        // One that lost its indentation.
+        let is_ours =
+            |key: &&str| self.prefix.is_empty() && key.split_once('.').is_some_and(|(_, last)| last == name);
+        let lists = [&keys::EXCLUDE, &keys::INCLUDE].into_iter().flat_map(spellings);
+        mistyped.or_else(|| lists.into_iter().find(is_ours).map(String::from))
     }
 }
 
@@ -111,10 +120,7 @@ impl<'de> Visitor<'de> for Section<'_> {
             } else if self.names().any(|known| known == name) {
                 map.next_value_seed(Section { prefix: key + ".", contents: self.contents })?;
             } else if let Some(known) = self.near_miss(&name).filter(|_| !name.starts_with("x-")) {
-                return Err(A::Error::custom(format!(
-                    "unknown key {key} (did you mean {}{known}?)",
-                    self.prefix
-                )));
+                return Err(A::Error::custom(format!("unknown key {key} (did you mean {known}?)")));
             } else {
                 map.next_value::<IgnoredAny>()?;
                 self.contents.unknown.extend((!name.starts_with("x-")).then_some(key));

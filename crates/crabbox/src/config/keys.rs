@@ -43,6 +43,12 @@ declare! {
         .default("CI,NODE_OPTIONS").variable("CRABBOX_ENV_ALLOW");
     QUEUE_TIMEOUT = Setting::new("run.queueTimeout", Duration, "How long to wait for a busy workspace")
         .default("2m").variable("CRABBOX_RUN_QUEUE_TIMEOUT");
+    GRACE = Setting::new("run.grace", Duration, "How long a foreground run outlasts its connection")
+        .default("15m").variable("CRABBOX_RUN_GRACE");
+    LINK = Setting::new("link.enabled", Switch, "Keep a background link between runs")
+        .default("true").variable("CRABBOX_LINK_ENABLED");
+    LINK_IDLE_TIMEOUT = Setting::new("link.idleTimeout", Duration, "How long an unused link stays")
+        .default("30m").variable("CRABBOX_LINK_IDLE_TIMEOUT");
     HELPER = Setting::new("runner.helper", Switch, "Use the helper; false forces plain mode")
         .default("true").variable("CRABBOX_RUNNER_HELPER");
 }

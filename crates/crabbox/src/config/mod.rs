@@ -51,6 +51,11 @@ pub fn load(folders: &Folders, root: &Path, flags: &SettingFlags, ui: &Ui) -> Re
     let mut settings = Settings::with_defaults(&keys::all().collect::<Vec<_>>());
     for source in sources(folders, root) {
         let (Source::User(path) | Source::Repository(path)) = &source else { continue };
+        if path.with_extension("yml").exists() && !path.exists() {
+            let error =
+                ErrorKind::Usage.error(format!("{} is not read", path.with_extension("yml").display()));
+            return Err(error.hint("rename it to end in .yaml"));
+        }
         let contents = file::read(path)?;
         if !contents.unknown.is_empty() {
             ui.warn(format!("{source}: ignoring what this version lacks: {}", contents.unknown.join(", ")));

@@ -67,6 +67,8 @@ fn a_mistake_is_an_error_and_an_unknown_key_a_warning() {
     let world = world(Runner::Local);
     for (text, complaint) in [
         ("sync:\n  exlude: [a]\n", "did you mean sync.exclude"),
+        ("sync.exlude: [a]\n", "did you mean sync.exclude"),
+        ("sync:\nexclude: [a]\n", "did you mean sync.exclude"),
         ("sync:\n  delete: perhaps\n", "sync.delete"),
         ("sync: [\n", ".crabbox.yaml"),
         ("sync:\n  exclude: 3\n", "line 2"),
@@ -74,6 +76,8 @@ fn a_mistake_is_an_error_and_an_unknown_key_a_warning() {
         world.write(".crabbox.yaml", text);
         show(&world).fails(2, complaint);
     }
+    world.sh("mv .crabbox.yaml .crabbox.yml");
+    show(&world).fails(2, "rename it");
     world.write(".crabbox.yaml", "somethingElse: {a: 1}\n");
     assert!(show(&world).success().stderr.contains("somethingElse"));
 }

@@ -1,125 +1,15 @@
-//! A run while it lasts, and the ways in which it ends: signals, limits, lost links and queues.
+//! The ways in which a run ends: signals, limits and queues.
 
-use std::fs::{self, File};
 use std::io::{Read, Write};
-use std::path::PathBuf;
-use std::process::{Child, Command, Stdio};
-use std::sync::{Arc, Mutex};
-use std::thread;
+use std::process::Command;
 
-use crabbox_runner::command::{detach, terminal};
+use crabbox_runner::command::terminal;
 use crabbox_runner::wire::WindowSize;
-use crabbox_testkit::{Outcome, Runner, World, wait_until};
-use rustix::process::{Pid, Signal, kill_process, kill_process_group};
+use crabbox_testkit::{Outcome, Runner, wait_until};
+use rustix::process::{Pid, Signal, kill_process};
 
+use crate::running::{FAMILY, Family, HOLD, Run, is_alive};
 use crate::{on_every_runner, world};
-
-/// Starts a child, an orphan and a process in a group of its own that ignores signals, and lists them.
-const FAMILY: &str = r#"
-    sleep 100 & echo $$ $! >pids
-    (sleep 100 & echo $! >>pids)
-    (set -m; trap '' HUP INT TERM; sleep 100 & echo $! >>pids)
-"#;
-/// Says so, and waits until its input ends.
-const HOLD: &[&str] = &["--stdin", "--shell", "echo ready; cat"];
-
-/// A `crabbox run` that the test watches while it runs.
-struct Run {
-    child: Child,
-    output: Arc<Mutex<Vec<u8>>>,
-    readers: Vec<thread::JoinHandle<()>>,
-}
-
-impl Run {
-    fn command(world: &World, args: &[&str]) -> Command {
-        let mut command = world.crabbox(&[&["run"], args].concat());
-        detach(&mut command).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        command
-    }
-
-    fn of(command: &mut Command) -> Self {
-        Self { child: command.spawn().unwrap(), output: Arc::default(), readers: Vec::new() }
-    }
-
-    fn watched(mut self) -> Self {
-        let (stdout, stderr) = (self.child.stdout.take(), self.child.stderr.take());
-        stdout.into_iter().for_each(|stream| self.watch(stream));
-        stderr.into_iter().for_each(|stream| self.watch(stream));
-        self
-    }
-
-    fn start(world: &World, args: &[&str]) -> Self {
-        Self::of(&mut Self::command(world, args)).watched()
-    }
-
-    /// Also returns the terminal's other end, which is the keyboard.
-    fn on_terminal(world: &World, args: &[&str]) -> (Self, File) {
-        let mut command = Self::command(world, args);
-        let terminal = terminal::attach(&mut command, WindowSize { rows: 30, columns: 100 }).unwrap();
-        let mut run = Self::of(command.env("TERM", "xterm"));
-        run.watch(terminal.try_clone().unwrap());
-        (run, terminal)
-    }
-
-    fn watch(&mut self, mut stream: impl Read + Send + 'static) {
-        let (output, mut piece) = (self.output.clone(), [0; 4096]);
-        self.readers.push(thread::spawn(move || {
-            while let Ok(length @ 1..) = stream.read(&mut piece) {
-                output.lock().unwrap().extend(&piece[..length]);
-            }
-        }));
-    }
-
-    fn output(&self) -> String {
-        String::from_utf8_lossy(&self.output.lock().unwrap()).into()
-    }
-
-    fn says(&self, text: &str) {
-        wait_until(&format!("the run says {text:?}"), || self.output().contains(text));
-    }
-
-    fn signal(&self, signal: Signal) {
-        kill_process_group(Pid::from_child(&self.child), signal).unwrap();
-    }
-
-    /// Returns all that it wrote.
-    fn exits(&mut self, code: i32) -> String {
-        wait_until("the run exits", || self.child.try_wait().unwrap().is_some());
-        wait_until("its streams close", || self.readers.iter().all(|reader| reader.is_finished()));
-        assert_eq!(self.child.wait().unwrap().code(), Some(code));
-        self.output()
-    }
-}
-
-impl Drop for Run {
-    fn drop(&mut self) {
-        _ = self.child.kill();
-        _ = self.child.wait();
-        if thread::panicking() {
-            eprintln!("the run wrote: {}", self.output());
-        }
-    }
-}
-
-fn is_alive(pid: &str) -> bool {
-    let state = Command::new("ps").args(["-o", "stat=", "-p", pid]).output().unwrap().stdout;
-    state.trim_ascii().first().is_some_and(|&letter| letter != b'Z')
-}
-
-/// The file in which `FAMILY` lists itself.
-struct Family(PathBuf);
-
-impl Family {
-    fn of(world: &World) -> Self {
-        Self(world.sync().join("pids"))
-    }
-
-    fn ends(&self) {
-        let pids = fs::read_to_string(&self.0).unwrap();
-        assert_eq!(pids.split_whitespace().count(), 4);
-        wait_until("every process of the command ends", || !pids.split_whitespace().any(is_alive));
-    }
-}
 
 #[test]
 fn a_command_that_exits_255_is_started_once() {
@@ -131,17 +21,15 @@ fn a_command_that_exits_255_is_started_once() {
 }
 
 #[test]
-fn a_command_is_started_at_most_once_when_the_link_is_cut() {
-    for world in [Runner::Ssh, Runner::Plain].map(world) {
-        let family = Family::of(&world);
-        let mut run =
-            Run::start(&world, &["--shell", &format!("{FAMILY} echo once >>starts; echo ready; wait")]);
-        run.says("ready");
-        world.relay().cut();
-        assert!(run.exits(255).contains("not started a second time"));
-        family.ends();
-        assert_eq!(world.remote("cat starts"), "once\n");
-    }
+fn in_plain_mode_a_cut_link_ends_the_command_and_starts_no_second() {
+    let world = world(Runner::Plain);
+    let family = Family::of(&world);
+    let mut run = Run::start(&world, &["--shell", &format!("{FAMILY} echo once >>starts; echo ready; wait")]);
+    run.says("ready");
+    world.relay().cut();
+    assert!(run.exits(255).contains("not started a second time"));
+    family.ends();
+    assert_eq!(world.remote("cat starts"), "once\n");
 }
 
 #[test]
@@ -219,8 +107,9 @@ fn ctrl_c_ends_a_run_whose_output_nobody_reads() {
         unread.read_exact(&mut [0; 2]).unwrap();
         let mut run = run.watched();
         run.signal(Signal::INT);
-        run.exits(130);
         family.ends();
+        run.signal(Signal::INT);
+        run.exits(130);
     });
 }
 

@@ -6,6 +6,7 @@ mod git;
 mod guards;
 mod lifecycle;
 mod random;
+mod running;
 mod ssh;
 mod tidy;
 mod tree;

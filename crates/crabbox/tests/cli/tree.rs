@@ -311,9 +311,12 @@ fn an_interrupted_sync_changes_nothing_and_runs_nothing() {
         world.sh("echo new >a; rm gone");
         world.write("big", noise(3 << 20));
         world.relay().cut_after(1 << 20);
-        let cut = world.run(&["--", "touch", "ran"]);
-        assert!(cut.code != 0 && cut.stderr.contains("lost"), "{cut:?}");
+        world.relay().set_down(true);
+        world.run(&["--", "touch", "ran"]).fails(5, "link lost");
         assert_eq!(snapshot(&workspace), before);
+        world.relay().set_down(false);
+        world.relay().cut_after(1 << 20);
+        assert!(world.run(&["--", "true"]).success().stderr.contains("trying again"));
         assert_syncs(&world);
     }
 }

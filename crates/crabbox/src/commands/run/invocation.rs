@@ -4,9 +4,10 @@ use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path};
 
-use bstr::{BStr, BString, ByteSlice};
+use bstr::{BString, ByteSlice};
 use crabbox_core::shell::{call, is_variable_name, quote};
 use crabbox_core::{Context, ErrorKind, Result};
+use crabbox_link::ROOT_VARIABLE;
 use sha2::{Digest, Sha256};
 
 use crate::args::Run;
@@ -100,28 +101,29 @@ impl Invocation {
     }
 
     /// The file that the workspace needs for it.
-    pub fn upload(&self) -> Option<(&BStr, &[u8])> {
-        if let Self::Script { path, content, .. } = self { Some((path.as_bstr(), content)) } else { None }
+    pub fn upload(&self) -> Option<(BString, BString)> {
+        let Self::Script { path, content, .. } = self else { return None };
+        Some((path.clone(), content.clone().into()))
     }
 
-    pub fn script(&self, workdir: &[u8], cwd: Option<&Path>, exports: &[u8]) -> Vec<u8> {
-        let folder = bstr::join("/", [workdir].into_iter().chain(cwd.map(|cwd| cwd.as_os_str().as_bytes())));
-        let missing =
-            quote(bstr::concat([b"cannot enter ", &folder[..], b"\nhint: --cwd names a folder that syncs"]));
-        let status = ErrorKind::Workspace.exit_code().to_string();
+    pub fn script(&self, run: &Run, exports: &[u8]) -> Vec<u8> {
+        let in_workspace = |path: &[u8]| [format!("\"${ROOT_VARIABLE}\"/").as_bytes(), &quote(path)].concat();
+        let folder = in_workspace(run.cwd.as_deref().unwrap_or("".as_ref()).as_os_str().as_bytes());
+        let complaint = r"printf 'cannot enter %s\nhint: --cwd names a folder that syncs\n' ";
+        let fail = format!(" >&2; exit {}; }}\n", ErrorKind::Workspace.exit_code());
         let enter =
-            [b"cd ", &quote(&folder)[..], b" 2>/dev/null || { printf '%s\\n' ", &missing, b" >&2; exit "];
+            [b"cd ", &folder[..], b" 2>/dev/null || { ", complaint.as_bytes(), &folder, fail.as_bytes()];
+        let input: &[u8] = if run.stdin || run.tty { b"" } else { b"exec </dev/null\n" };
         let command = match self {
             // bash's `exec` would read a leading dash as an option.
             Self::Exact(words) if words[0].starts_with(b"-") => call("", words),
             Self::Exact(words) => call("exec", words),
             Self::Shell(text) => call("eval", [text]),
             Self::Script { path, content, arguments } => {
-                let file = BString::from(bstr::join("/", [workdir, path]));
-                let program = if content.starts_with(b"#!") { "exec" } else { r#"exec "${BASH:-sh}""# };
-                call(program, [&file].into_iter().chain(arguments))
+                let program = if content.starts_with(b"#!") { "exec " } else { r#"exec "${BASH:-sh}" "# };
+                [program.as_bytes(), &in_workspace(path), &call("", arguments)].concat()
             }
         };
-        bstr::concat([&enter.concat()[..], status.as_bytes(), b"; }\n", exports, &command])
+        [&enter.concat(), input, exports, &command].concat()
     }
 }

@@ -3,94 +3,224 @@
 mod dotenv;
 mod environment;
 mod invocation;
-mod report;
-mod stop;
-mod streams;
-mod workspace;
+pub mod job;
+pub mod notices;
+pub mod report;
+pub mod stop;
+pub mod streams;
 
 use std::time::Instant;
 
-use crabbox_core::{Result, id};
+use crabbox_core::{Error, ErrorKind, Result, id};
 use crabbox_leases::Claim;
+use crabbox_link::{Client, Following, Happening, Notice, Outcome, Task};
+use crabbox_providers::Lease;
+use crabbox_runner::wire::{Exit, Start};
+use serde_json::json;
 
 use self::environment::Environment;
 use self::invocation::Invocation;
+use self::notices::Notices;
 use self::report::Report;
 use self::stop::Stopper;
-use self::workspace::Workspace;
 use crate::args::Run;
+use crate::config::keys;
 use crate::project::Project;
+use crate::runs::{self, Record, Runs};
 use crate::ui::{Ui, print};
 
-pub fn run(arguments: &Run, project: &Project, ui: &Ui) -> Result<u8> {
-    let mut report = Report::new(id::run_id(fastrand::u64(..)), &project.root);
-    let stopper = Stopper::listen(ui)?;
-    let outcome = attempt(arguments, project, ui, &stopper, &mut report);
+/// How often a job is tried, if its link is lost before any command starts.
+const ATTEMPTS: usize = 4;
+
+/// Prints the outcome, and returns our exit status with the error behind it, if it is one of ours.
+pub fn run(arguments: &Run, project: &Project, ui: &Ui, stopper: &Stopper) -> (u8, Option<Error>) {
+    let mut report = Report::new(&project.root);
+    let (notices, runs) = (Notices::new(ui, arguments.verbose), Runs::of(&project.folders.state));
+    let outcome = Runner { arguments, project, ui, stopper, notices, runs, report: &mut report }.run();
     report.stopped = stopper.reason();
     stopper.release();
-    Ok(report.finish(outcome, arguments, ui))
+    (report.finish(&outcome, arguments.verbose, arguments.timing_json, ui), outcome.err())
 }
 
-fn attempt(
-    arguments: &Run,
-    project: &Project,
-    ui: &Ui,
-    stopper: &Stopper,
-    report: &mut Report,
-) -> Result<u8> {
-    let invocation = Invocation::new(arguments)?;
-    if arguments.sync_only && !arguments.words.is_empty() {
-        ui.warn("--sync-only runs nothing, so the command is left out");
-    }
-    let environment = Environment::new(arguments, &project.settings, ui)?;
-    if !arguments.no_sync {
-        project.checkout()?;
-    }
-    let (adapter, was_chosen) = crabbox_providers::select(&project.settings)?;
-    if !was_chosen {
-        ui.line("no provider is set, so this runs in a workspace on this machine (see --provider)");
-    }
-    report.provider = adapter.name;
-    let lease = (adapter.resolve)(&project.request())?;
-    stopper.hold(Claim::take(
-        &project.folders.state,
-        &lease,
-        adapter.name,
-        &project.root,
-        arguments.reclaim,
-    )?);
-    (report.lease_id, report.slug, report.lease) =
-        (lease.id.clone(), lease.slug.clone(), report.start.elapsed());
+struct Runner<'a> {
+    arguments: &'a Run,
+    project: &'a Project,
+    ui: &'a Ui,
+    stopper: &'a Stopper,
+    notices: Notices<'a>,
+    runs: Runs,
+    report: &'a mut Report,
+}
 
-    let workspace = Workspace { arguments, project, ui, lease: &lease };
-    let streams = invocation.as_ref().map(|_| streams::wanted(arguments));
-    let upload = invocation.as_ref().and_then(Invocation::upload);
-    let (mut session, mut update) = workspace.sync(streams, upload, report)?;
-    let Some(invocation) = &invocation else {
-        update.finish(&mut session)?;
-        report.synced();
+impl Runner<'_> {
+    /// `None` where no command is followed to its end.
+    fn run(&mut self) -> Result<Option<Exit>> {
+        let Self { arguments, project, ui, .. } = *self;
+        let invocation = Invocation::new(arguments)?;
+        if arguments.sync_only && !arguments.words.is_empty() {
+            ui.warn("--sync-only runs nothing, so the command is left out");
+        }
+        let environment = Environment::new(arguments, &project.settings, ui)?;
+        let sync = (!arguments.no_sync).then(|| job::sync(arguments, project)).transpose()?;
+        let (lease, client) = self.lease()?;
+        if let Some(names) = environment.names().filter(|_| invocation.is_some()) {
+            ui.line(format!(
+                "env forwarding provider={} behavior=forwarded vars={names}",
+                self.report.provider
+            ));
+        }
+        let command = self.persist(|runner| {
+            // A new id each time, since the runner is told never to start one that was given up.
+            let run_id = id::run_id(fastrand::u64(..));
+            let own =
+                [("CRABBOX_LEASE_ID", &lease.id), ("CRABBOX_RUN_ID", &run_id), ("CRABBOX_SLUG", &lease.slug)];
+            let start = invocation.as_ref().map(|invocation| Start {
+                script: invocation.script(arguments, &environment.exports(own)).into(),
+                streams: streams::wanted(arguments),
+                timeout: arguments.timeout.filter(|timeout| !timeout.is_zero()),
+                grace: (!arguments.detach).then(|| project.settings.duration(&keys::GRACE)),
+            });
+            runner.report.run_id = run_id;
+            let upload = invocation.as_ref().and_then(Invocation::upload);
+            runner.start(&client, &lease, Task::Run { sync: sync.clone(), upload, start })
+        })?;
         ui.end_progress();
-        print(bstr::concat([b"synced ", &report.workdir[..], b"\n"]))?;
-        return Ok(0);
-    };
-
-    if let Some(names) = environment.names() {
-        ui.line(format!("env forwarding provider={} behavior=forwarded vars={names}", adapter.name));
+        let Some(command) = command else {
+            return print(bstr::concat([b"synced ", &self.report.synced.workdir[..], b"\n"])).map(|()| None);
+        };
+        if arguments.detach {
+            return self.detach(command).map(|()| None);
+        }
+        let exit = self.attend(command)?;
+        if let Some(sync) = sync.filter(|_| arguments.pull && self.stopper.reason().is_none()) {
+            self.stopper.end_command();
+            self.pull(&client, Task::Pull(sync.rules))?;
+        }
+        Ok(Some(exit))
     }
-    let own =
-        [("CRABBOX_LEASE_ID", &lease.id), ("CRABBOX_RUN_ID", &report.run_id), ("CRABBOX_SLUG", &lease.slug)];
-    let script = invocation.script(&report.workdir, arguments.cwd.as_deref(), &environment.exports(own));
-    let controller = session.start(update.tree(), script)?;
-    stopper.watch(controller.clone());
-    update.finish(&mut session)?;
-    report.synced();
-    ui.end_progress();
 
-    let started = Instant::now();
-    if let Some(timeout) = arguments.timeout.filter(|timeout| !timeout.is_zero()) {
-        stopper.stop_after(timeout);
+    fn lease(&mut self) -> Result<(Lease, Client)> {
+        let Self { arguments, project, ui, .. } = *self;
+        let (adapter, was_chosen) = crabbox_providers::select(&project.settings)?;
+        if !was_chosen {
+            ui.line("no provider is set, so this runs in a workspace on this machine (see --provider)");
+        }
+        self.report.provider = adapter.name.into();
+        let lease = (adapter.resolve)(&project.request())?;
+        self.stopper.hold(Claim::take(
+            &project.folders.state,
+            &lease,
+            adapter.name,
+            &project.root,
+            arguments.reclaim,
+        )?);
+        (self.report.lease_id, self.report.slug) = (lease.id.clone(), lease.slug.clone());
+        self.report.lease = self.report.start.elapsed();
+
+        let settings = &project.settings;
+        let idle_timeout = settings.switch(&keys::LINK).then(|| settings.duration(&keys::LINK_IDLE_TIMEOUT));
+        let patience = settings.duration(&keys::QUEUE_TIMEOUT);
+        let client =
+            Client::new(job::place(project, &lease), idle_timeout, patience, &|it| self.notices.show(it))?;
+        Ok((lease, client))
     }
-    let status = streams::relay(&mut session, controller, arguments, stopper, ui, &mut report.phases);
-    report.command = Some(started.elapsed());
-    status
+
+    fn persist<T>(&mut self, attempt: impl Fn(&mut Self) -> Result<T>) -> Result<T> {
+        for _ in 1..ATTEMPTS {
+            match attempt(self) {
+                Err(error) if error.kind == ErrorKind::LinkLost => {
+                    self.ui.line(format!("{}; trying again", error.cause))
+                }
+                outcome => return outcome,
+            }
+        }
+        attempt(self)
+    }
+
+    /// Syncs, and returns once the command, if there is one, has started.
+    fn start(&mut self, client: &Client, lease: &Lease, task: Task) -> Result<Option<Following>> {
+        let (run_id, notify) = (self.report.run_id.clone(), |notice: Notice| self.notices.show(notice));
+        if !self.arguments.sync_only {
+            self.runs.add(&run_id, &self.record(lease))?;
+        }
+        let started =
+            client.submit(&job::job(self.project, &run_id, task), &notify).and_then(|mut outcome| {
+                let happening = outcome.command.as_mut().map(|command| command.next(&notify)).transpose()?;
+                match happening {
+                    Some(Happening::NeverStarted) => {
+                        Err(ErrorKind::LinkLost.error("link lost before the command started"))
+                    }
+                    _ => Ok(outcome),
+                }
+            });
+        let Outcome { synced, command } = started.map_err(|error| {
+            if !matches!(error.kind, ErrorKind::ResultUnknown | ErrorKind::RunnerGone) {
+                self.runs.forget(&run_id);
+            }
+            if error.kind == ErrorKind::LinkLost {
+                error.hint("the command did not start; run again")
+            } else {
+                error
+            }
+        })?;
+        synced.sent.iter().flat_map(|sent| &sent.warnings).for_each(|warning| self.ui.warn(warning));
+        if let Some(command) = &command {
+            self.stopper.watch(command.controller());
+            _ = self.runs.add(&run_id, &json!({ "treeDigest": synced.digest }));
+        }
+        self.report.note_sync(synced);
+        Ok(command)
+    }
+
+    fn record(&self, lease: &Lease) -> Record {
+        Record {
+            run_id: self.report.run_id.clone(),
+            lease_id: lease.id.clone(),
+            slug: lease.slug.clone(),
+            provider: self.report.provider.clone(),
+            repo_root: self.project.root.to_string_lossy().into(),
+            address: lease.transport.address(),
+            work_root: lease.work_root.clone(),
+            command: self.arguments.words.iter().map(|word| word.to_string_lossy().into()).collect(),
+            detached: self.arguments.detach,
+            started_at: runs::now(),
+            exit_code: None,
+        }
+    }
+
+    fn detach(&mut self, command: Following) -> Result<()> {
+        command.leave();
+        self.report.is_detached = true;
+        let Report { run_id, lease_id, .. } = &*self.report;
+        let answer = json!({ "runId": run_id, "leaseId": lease_id });
+        print(if self.arguments.json { format!("{answer}\n") } else { format!("{run_id}\n") })?;
+        crabbox_leases::note_detached_run(&self.project.folders.state, lease_id, run_id, true)
+    }
+
+    fn attend(&mut self, mut command: Following) -> Result<Exit> {
+        let started = Instant::now();
+        streams::connect_input(&command.controller(), self.arguments, self.stopper, self.ui)?;
+        let phases = self.arguments.timing_json.then_some(&mut self.report.phases);
+        let exit =
+            streams::relay(&mut command, self.ui, &self.notices, phases, || self.stopper.output_closed());
+        self.report.command = Some(started.elapsed());
+        if let Ok(exit) = exit {
+            command.leave();
+            self.report.record_end(&self.runs, exit);
+        }
+        self.runs.prune_sometimes();
+        exit
+    }
+
+    fn pull(&mut self, client: &Client, task: Task) -> Result<()> {
+        let job = job::job(self.project, &self.report.run_id, task);
+        self.persist(|runner| client.submit(&job, &|notice| runner.notices.show(notice)))?;
+        self.ui.end_progress();
+        if self.notices.kept.get() > 0 {
+            self.ui.line(
+                "the next sync replaces the runner's versions; until then `run --no-sync` can show them",
+            );
+        }
+        Ok(())
+    }
 }

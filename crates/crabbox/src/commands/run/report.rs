@@ -3,16 +3,18 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use bstr::{BString, ByteSlice};
-use crabbox_core::{Result, units};
+use bstr::ByteSlice;
+use crabbox_core::{ErrorKind, Result, units};
+use crabbox_link::Synced;
 use crabbox_runner::command::KILLED;
-use crabbox_sync::Sent;
+use crabbox_runner::wire::{Ending, Exit};
 use serde_json::{Value, json};
 
 use super::stop::Reason;
-use crate::args::Run;
+use crate::runs::{self, Runs};
 use crate::ui::Ui;
 
+const TIMED_OUT: u8 = 124;
 const PHASE_MARK: &[u8] = b"CRABBOX_PHASE:";
 const LONGEST_PHASE_LINE: usize = 256;
 const MOST_PHASES: usize = 1000;
@@ -53,83 +55,129 @@ pub struct Report {
     pub start: Instant,
     pub run_id: String,
     repository: String,
-    pub provider: &'static str,
+    pub provider: String,
     pub lease_id: String,
     pub slug: String,
-    pub workdir: BString,
     pub lease: Duration,
     sync: Duration,
-    /// `None` without a sync.
-    pub sent: Option<Sent>,
+    pub synced: Synced,
     pub command: Option<Duration>,
     pub phases: Phases,
     pub stopped: Option<Reason>,
+    pub is_detached: bool,
+}
+
+/// How a run ended: our exit status, a name for JSON, and words if it needs any.
+struct Verdict(u8, &'static str, Option<String>);
+
+impl Verdict {
+    fn of(Exit { status, ending }: Exit, stopped: Option<Reason>) -> Self {
+        let said = |status, name, words: &str| Self(status, name, Some(words.into()));
+        match (ending, stopped) {
+            (Ending::TimedOut, _) => {
+                said(TIMED_OUT, "timed-out", "timed out: the command outlasted --timeout")
+            }
+            (_, Some(reason @ Reason::OutputClosed)) => Self(reason.exit_code(), "canceled", None),
+            (_, Some(reason)) => {
+                Self(if status == KILLED { reason.exit_code() } else { status }, "canceled", None)
+            }
+            (Ending::OutOfMemory, _) => said(
+                status,
+                "out-of-memory",
+                "killed for memory: the runner ran out\nhint: use a larger runner, or fewer jobs at once",
+            ),
+            // A command that was cut short has not passed, however politely it left.
+            (Ending::Canceled | Ending::Stopped, _) => {
+                said(status.max(1), "canceled", "the run was canceled")
+            }
+            (Ending::Abandoned, _) => {
+                said(status.max(1), "abandoned", "the run was ended because its client was gone (run.grace)")
+            }
+            (Ending::Exited, _) if status == 0 => Self(0, "succeeded", None),
+            (Ending::Exited, _) => {
+                said(status, "command-failed", &format!("command failed with status {status}"))
+            }
+        }
+    }
 }
 
 impl Report {
-    pub fn new(run_id: String, repository: &Path) -> Self {
+    pub fn new(repository: &Path) -> Self {
+        let (run_id, provider, lease_id, slug, lease, sync, synced, command, phases, stopped, is_detached) =
+            Default::default();
+        let (start, repository) = (Instant::now(), repository.display().to_string());
         Self {
-            start: Instant::now(),
+            start,
             run_id,
-            repository: repository.display().to_string(),
-            provider: "",
-            lease_id: String::new(),
-            slug: String::new(),
-            workdir: BString::default(),
-            lease: Duration::ZERO,
-            sync: Duration::ZERO,
-            sent: None,
-            command: None,
-            phases: Phases::default(),
-            stopped: None,
+            repository,
+            provider,
+            lease_id,
+            slug,
+            lease,
+            sync,
+            synced,
+            command,
+            phases,
+            stopped,
+            is_detached,
         }
     }
 
-    pub fn synced(&mut self) {
-        self.sync = self.start.elapsed() - self.lease;
+    pub fn note_sync(&mut self, synced: Synced) {
+        (self.sync, self.synced) = (self.start.elapsed() - self.lease, synced);
+    }
+
+    /// The command's result matters more than its record, so a failure here is let pass.
+    pub fn record_end(&self, runs: &Runs, exit: Exit) {
+        let Verdict(status, ending, _) = Verdict::of(exit, None);
+        _ = runs.add(&self.run_id, &json!({ "endedAt": runs::now(), "exitCode": status, "ending": ending }));
     }
 
     fn sync_skipped(&self) -> bool {
-        !self.sent.as_ref().is_some_and(|sent| sent.changed)
+        !self.synced.sent.as_ref().is_some_and(|sent| sent.changed)
     }
 
     /// Prints the outcome, and returns our exit status.
-    pub fn finish(&self, outcome: Result<u8>, arguments: &Run, ui: &Ui) -> u8 {
-        let status = match (&outcome, self.stopped) {
-            (Err(error), _) => ui.error(error),
-            (Ok(KILLED), Some(reason)) => reason.exit_code(),
-            (Ok(status), None | Some(Reason::Signal(_))) => *status,
-            (Ok(_), Some(reason)) => reason.exit_code(),
+    pub fn finish(&self, outcome: &Result<Option<Exit>>, is_verbose: bool, as_json: bool, ui: &Ui) -> u8 {
+        let Verdict(status, ending, words) = match outcome {
+            Ok(Some(exit)) => Verdict::of(*exit, self.stopped),
+            Ok(None) => Verdict(0, if self.is_detached { "detached" } else { "succeeded" }, None),
+            Err(error) => {
+                let ending = match error.kind {
+                    ErrorKind::LinkLost | ErrorKind::ResultUnknown => "link-lost",
+                    ErrorKind::RunnerGone => "runner-gone",
+                    _ => "error",
+                };
+                Verdict(ui.error(error), ending, None)
+            }
         };
-        if let (Some(Reason::Timeout), Some(timeout)) = (self.stopped, arguments.timeout) {
-            ui.line(format!("the command timed out after {} (--timeout)", units::duration(timeout)));
+        words.inspect(|words| ui.line(words));
+        if self.is_detached {
+            ui.line(format!("running on {}; follow it with `crabbox attach {}`", self.slug, self.run_id));
+        } else if outcome.is_ok() {
+            ui.line(if ui.is_terminal && !is_verbose { self.brief(status) } else { self.full(status) });
         }
-        if outcome.is_ok() {
-            ui.line(if ui.is_terminal && !arguments.verbose {
-                self.brief(status)
-            } else {
-                self.full(status)
-            });
-        }
-        if arguments.timing_json {
-            ui.line(self.json(status, outcome.is_err()));
+        if as_json {
+            ui.line(self.json(status, ending));
         }
         status
     }
 
     fn brief(&self, status: u8) -> String {
-        let sync = match &self.sent {
-            None => "not synced".into(),
-            Some(sent) if !sent.changed => "unchanged".into(),
-            Some(sent) => format!("synced {}", units::count(sent.written + sent.removed, "file")),
+        let syncing = units::duration(self.sync);
+        let sync = match &self.synced.sent {
+            None => String::new(),
+            Some(sent) if !sent.changed => format!(" (unchanged, {syncing})"),
+            Some(sent) => {
+                format!(" (synced {}, {syncing})", units::count(sent.written + sent.removed, "file"))
+            }
         };
-        let [total, syncing] = [self.start.elapsed(), self.sync].map(units::duration);
-        format!("exit {status} on {} in {total} ({sync}, {syncing})", self.slug)
+        format!("exit {status} on {} in {}{sync}", self.slug, units::duration(self.start.elapsed()))
     }
 
     /// The fields that scripts parse. Those that no provider here has stay, as `-` or zero.
     fn full(&self, status: u8) -> String {
-        let Self { provider, lease_id, slug, run_id, repository, workdir, .. } = self;
+        let Self { provider, lease_id, slug, run_id, repository, synced: Synced { workdir, .. }, .. } = self;
         let times = [self.lease, self.sync, self.command.unwrap_or_default(), self.start.elapsed()];
         let [lease, sync, command, total] = times.map(units::duration);
         format!(
@@ -141,15 +189,16 @@ impl Report {
         )
     }
 
-    fn json(&self, status: u8, has_error: bool) -> Value {
-        let (run_status, error_kind) = match (self.stopped, status) {
-            _ if has_error => ("failed", "provider-error"),
-            (Some(Reason::Timeout), _) => ("timed-out", "timeout"),
-            (Some(_), _) => ("canceled", "canceled"),
-            (None, 0) => ("succeeded", ""),
-            (None, _) => ("failed", "command-exit"),
+    fn json(&self, status: u8, ending: &str) -> Value {
+        let (run_status, error_kind) = match ending {
+            "detached" => ("", ""),
+            "succeeded" => ("succeeded", ""),
+            "timed-out" => ("timed-out", "timeout"),
+            "canceled" | "abandoned" => ("canceled", "canceled"),
+            "command-failed" | "out-of-memory" => ("failed", "command-exit"),
+            _ => ("failed", "provider-error"),
         };
-        let (total, sent) = (self.start.elapsed().as_millis(), self.sent.as_ref());
+        let (total, sent) = (self.start.elapsed().as_millis(), self.synced.sent.as_ref());
         let phases = self.command.map(|length| self.phases.json(self.start + self.lease + self.sync, length));
         let mut report = json!({
             "provider": self.provider, "leaseId": self.lease_id, "slug": self.slug, "runId": self.run_id,
@@ -159,7 +208,8 @@ impl Report {
             "commandMs": self.command.unwrap_or_default().as_millis(), "commandPhases": phases,
             "totalMs": total, "endToEndMs": total,
             "exitCode": status, "runStatus": run_status, "errorKind": error_kind,
-            "repoPath": self.repository, "workdir": self.workdir.to_string(),
+            "repoPath": self.repository, "workdir": self.synced.workdir.to_string(),
+            "treeDigest": self.synced.digest, "ending": ending,
         });
         if let Some(fields) = report.as_object_mut() {
             fields.retain(|name, value| name == "provider" || !(value.is_null() || value == ""));

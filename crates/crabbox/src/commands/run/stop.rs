@@ -1,4 +1,4 @@
-//! Ending a run early: on a signal, at its timeout, or when nobody reads its output.
+//! Ending a run early: on a signal, or when nobody reads its output.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -7,7 +7,7 @@ use std::{process, thread};
 use crabbox_core::{Context, ErrorKind, Result};
 use crabbox_leases::Claim;
 use crabbox_link::Controller;
-use crabbox_runner::command::is_ignored;
+use crabbox_runner::command::{OWN_GRACE, is_ignored};
 use crabbox_runner::locked;
 use crabbox_runner::wire::{Control, Signal};
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcsetattr};
@@ -16,16 +16,14 @@ use signal_hook::iterator::Signals;
 
 use crate::ui::Ui;
 
-/// How long a command has to clean up after a signal from the user, and after one of ours.
+/// How long a command has to clean up after a signal from the user.
 const USER_GRACE: Duration = Duration::from_secs(10);
-const OWN_GRACE: Duration = Duration::from_secs(2);
 /// How long the runner has, after the grace, to report the end.
 const PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reason {
     Signal(i32),
-    Timeout,
     OutputClosed,
 }
 
@@ -33,7 +31,6 @@ impl Reason {
     pub fn exit_code(self) -> u8 {
         match self {
             Self::Signal(number) => 128 + number as u8,
-            Self::Timeout => 124,
             Self::OutputClosed => 128 + SIGPIPE as u8,
         }
     }
@@ -70,7 +67,7 @@ impl Stopper {
         locked(&self.0).controller = Some(controller);
     }
 
-    /// Has keys go to the command's terminal as they are typed, until `release`.
+    /// Has keys go to the command's terminal as they are typed, until `end_command`.
     pub fn make_terminal_raw(&self) {
         let mut state = locked(&self.0);
         state.terminal = tcgetattr(rustix::stdio::stdin()).ok();
@@ -84,15 +81,11 @@ impl Stopper {
         locked(&self.0).reason
     }
 
-    pub fn stop_after(&self, timeout: Duration) {
-        let stopper = self.clone();
-        thread::spawn(move || {
-            thread::sleep(timeout);
-            stopper.stop(Reason::Timeout);
-        });
+    pub fn output_closed(&self) {
+        self.stop(Reason::OutputClosed);
     }
 
-    pub fn stop(&self, reason: Reason) {
+    fn stop(&self, reason: Reason) {
         let mut state = locked(&self.0);
         let is_repeat = state.reason.is_some();
         let first = *state.reason.get_or_insert(reason);
@@ -106,7 +99,7 @@ impl Stopper {
             Reason::Signal(SIGQUIT) => (Signal::Quit, USER_GRACE),
             Reason::Signal(_) => (Signal::Terminate, USER_GRACE),
             _ if is_repeat => return,
-            Reason::Timeout | Reason::OutputClosed => (Signal::Terminate, OWN_GRACE),
+            Reason::OutputClosed => (Signal::Terminate, OWN_GRACE),
         };
         // Sending can block on a stalled link. Leaving ends the command too, once the runner notices.
         thread::spawn(move || controller.send(Control::Stop { signal, grace }));
@@ -117,13 +110,19 @@ impl Stopper {
         });
     }
 
-    pub fn release(&self) {
-        self.1.end_progress();
+    /// From here on, there is no command to stop, and the terminal is ours again.
+    pub fn end_command(&self) {
         let mut state = locked(&self.0);
+        state.controller = None;
         if let Some(terminal) = state.terminal.take() {
             _ = tcsetattr(rustix::stdio::stdin(), OptionalActions::Now, &terminal);
         }
-        state.claim = None;
+    }
+
+    pub fn release(&self) {
+        self.1.end_progress();
+        self.end_command();
+        locked(&self.0).claim = None;
     }
 
     fn exit(&self, reason: Reason) -> ! {

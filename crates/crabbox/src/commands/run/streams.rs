@@ -3,22 +3,23 @@
 use std::io::{self, IsTerminal};
 use std::thread;
 
-use crabbox_core::{Context, ErrorKind, Result};
-use crabbox_link::{Controller, Session};
-use crabbox_runner::wire::{Control, Event, Streams, WindowSize};
+use crabbox_core::{Context, ErrorKind, Result, units};
+use crabbox_link::{Controller, Following, Happening};
+use crabbox_runner::wire::{Control, Exit, Stream, Streams, WindowSize};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::stdio::{stderr, stdin, stdout};
 use signal_hook::consts::SIGWINCH;
 use signal_hook::iterator::Signals;
 
+use super::notices::Notices;
 use super::report::Phases;
-use super::stop::{Reason, Stopper};
+use super::stop::Stopper;
 use crate::args::Run;
 use crate::ui::Ui;
 
 pub fn wanted(arguments: &Run) -> Streams {
-    if arguments.tty { Streams::Terminal(window_size()) } else { Streams::Pipes { input: arguments.stdin } }
+    if arguments.tty { Streams::Terminal(window_size()) } else { Streams::Pipes }
 }
 
 fn window_size() -> WindowSize {
@@ -30,15 +31,8 @@ fn window_size() -> WindowSize {
     })
 }
 
-/// Returns the command's status.
-pub fn relay(
-    session: &mut Session,
-    controller: Controller,
-    arguments: &Run,
-    stopper: &Stopper,
-    ui: &Ui,
-    phases: &mut Phases,
-) -> Result<u8> {
+/// Passes our input and our window's size on, as far as the arguments ask for that.
+pub fn connect_input(controller: &Controller, arguments: &Run, stopper: &Stopper, ui: &Ui) -> Result<()> {
     let is_interactive = arguments.tty && io::stdin().is_terminal();
     if is_interactive {
         stopper.make_terminal_raw();
@@ -51,32 +45,47 @@ pub fn relay(
         thread::spawn(move || [SIGWINCH].into_iter().chain(resizes.forever()).for_each(resize));
     }
     if arguments.stdin || is_interactive {
-        let ui = ui.clone();
+        let (controller, ui) = (controller.clone(), ui.clone());
         thread::spawn(move || feed(&controller, &ui));
     } else if arguments.tty {
         controller.send(Control::EndOfInput);
     }
+    Ok(())
+}
+
+/// Prints the command's output until it ends.
+pub fn relay(
+    command: &mut Following,
+    ui: &Ui,
+    notices: &Notices,
+    mut phases: Option<&mut Phases>,
+    on_closed_output: impl Fn(),
+) -> Result<Exit> {
     let mut failure = None;
     loop {
-        let written = match session.next_event()? {
-            Event::Exited(status) => {
-                let written = failure.map_or(Ok(status), Err);
-                return written.context(ErrorKind::Other, || "write the command's output");
+        let (stream, bytes) = match command.next(&|notice| notices.show(notice))? {
+            Happening::Output(stream, bytes) => (stream, bytes),
+            Happening::Exited(exit) => {
+                return failure
+                    .map_or(Ok(exit), Err)
+                    .context(ErrorKind::Other, || "write the command's output");
             }
-            Event::LoginSkipped => {
+            Happening::LoginSkipped => {
                 ui.warn("the runner's login files did not return, so the command runs without them");
                 continue;
             }
-            Event::Stdout(bytes) => ui.command_stdout(&bytes).map(|()| (0, bytes)),
-            Event::Stderr(bytes) => ui.command_stderr(&bytes).map(|()| (1, bytes)),
-        };
-        match written {
-            Ok((stream, bytes)) if arguments.timing_json => phases.read(stream, &bytes),
-            Ok(_) => {}
-            Err(cause) => {
-                failure = failure.or(Some(cause).filter(|cause| cause.kind() != io::ErrorKind::BrokenPipe));
-                stopper.stop(Reason::OutputClosed);
+            Happening::Dropped(bytes) => {
+                ui.warn(format!("the runner no longer has the first {} of the output", units::bytes(bytes)));
+                continue;
             }
+            Happening::Started | Happening::NeverStarted => continue,
+        };
+        phases.iter_mut().for_each(|phases| phases.read(stream as usize, bytes));
+        let written =
+            if stream == Stream::Stdout { ui.command_stdout(bytes) } else { ui.command_stderr(bytes) };
+        if let Err(cause) = written {
+            failure = failure.or(Some(cause).filter(|cause| cause.kind() != io::ErrorKind::BrokenPipe));
+            on_closed_output();
         }
     }
 }

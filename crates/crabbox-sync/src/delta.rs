@@ -1,0 +1,148 @@
+//! Sending only the content that the workspace lacks: nothing for a rename, and little for an edit to a
+//! large file.
+//!
+//! A large file is cut where its content says, so an insertion moves no later cut. The cuts are noted on
+//! this side when the file is sent, which spares the runner a read and the run a round trip.
+
+use std::collections::{HashMap, HashSet};
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use bstr::{BStr, BString, ByteSlice};
+use crabbox_core::Result;
+use crabbox_runner::frame;
+use crabbox_runner::tree::{Digest, Entry, Kind, Tree};
+use crabbox_runner::wire::Change;
+use fastcdc::v2020::FastCDC;
+use gix_hash::ObjectId;
+use xxhash_rust::xxh3::xxh3_128;
+
+/// Smaller files are sent whole.
+pub(crate) const LARGE: u64 = 256 << 10;
+const SHORTEST_CHUNK: usize = 16 << 10;
+const USUAL_CHUNK: usize = 32 << 10;
+const LONGEST_CHUNK: usize = 128 << 10;
+
+/// Each chunk's hash and length.
+type Chunks = Vec<(u128, u32)>;
+
+/// The files that this sync replaces or removes. The runner has them until the commit.
+#[derive(Default)]
+pub(crate) struct Sources {
+    paths: Vec<BString>,
+    sizes: HashSet<u64>,
+    whole: HashMap<(Digest, u64), usize>,
+    /// Where each chunk is: in which of the paths, at what offset.
+    chunks: HashMap<u128, (usize, u64)>,
+    notes: PathBuf,
+}
+
+fn note_name(digest: &Digest) -> String {
+    ObjectId::from_bytes_or_panic(digest).to_string()
+}
+
+impl Sources {
+    pub fn new<'a>(cache: &Path, tree: &Tree, departing: impl Iterator<Item = &'a BStr>) -> Self {
+        let mut sources = Self { notes: cache.join("chunks"), ..Self::default() };
+        let is_source = |entry: &&Entry| entry.kind == Kind::File && entry.size > 0;
+        for (path, entry) in departing.filter_map(|path| Some((path, tree.get(path).filter(is_source)?))) {
+            let source = sources.paths.len();
+            sources.paths.push(path.into());
+            sources.sizes.insert(entry.size);
+            sources.whole.insert((entry.digest, entry.size), source);
+            let note =
+                (entry.size >= LARGE).then(|| fs::File::open(sources.notes.join(note_name(&entry.digest))));
+            let chunks: Chunks = note.and_then(|note| frame::read(note.ok()?).ok()).unwrap_or_default();
+            let mut offset = 0;
+            for (hash, length) in chunks {
+                sources.chunks.insert(hash, (source, offset));
+                offset += u64::from(length);
+            }
+        }
+        if !sources.chunks.is_empty() {
+            sources.forget_unused(tree);
+        }
+        sources
+    }
+
+    fn forget_unused(&self, tree: &Tree) {
+        let large = tree.iter().filter(|(_, entry)| entry.size >= LARGE);
+        let used: HashSet<_> = large.map(|(_, entry)| note_name(&entry.digest)).collect();
+        for note in fs::read_dir(&self.notes).into_iter().flatten().flatten() {
+            if !note.file_name().to_str().is_some_and(|name| used.contains(name)) {
+                _ = fs::remove_file(note.path());
+            }
+        }
+    }
+
+    /// Whether a file of this size is worth hashing before it is sent.
+    pub fn may_hold(&self, size: u64) -> bool {
+        self.sizes.contains(&size) && (size < LARGE || self.chunks.is_empty())
+    }
+
+    pub fn holder(&self, digest: &Digest, size: u64) -> Option<&BStr> {
+        self.whole.get(&(*digest, size)).map(|&source| self.paths[source].as_bstr())
+    }
+}
+
+/// Turns a large file's bytes into `Data` and `Copy`.
+pub(crate) struct Cutter<'a> {
+    sources: &'a Sources,
+    uncut: Vec<u8>,
+    chunks: Chunks,
+    /// A copy that the next chunk may lengthen: its source, offset and length.
+    copying: Option<(usize, u64, u64)>,
+}
+
+impl<'a> Cutter<'a> {
+    pub fn new(sources: &'a Sources) -> Self {
+        Self { sources, uncut: Vec::new(), chunks: Vec::new(), copying: None }
+    }
+
+    pub fn push(
+        &mut self,
+        bytes: &[u8],
+        is_last: bool,
+        send: &mut impl FnMut(&Change) -> Result<()>,
+    ) -> Result<()> {
+        self.uncut.extend(bytes);
+        let mut uncut = std::mem::take(&mut self.uncut);
+        let (cuts, mut start) = (FastCDC::new(&uncut, SHORTEST_CHUNK, USUAL_CHUNK, LONGEST_CHUNK), 0);
+        while uncut.len() - start >= if is_last { 1 } else { LONGEST_CHUNK } {
+            let (_, end) = cuts.cut(start, uncut.len() - start);
+            self.chunk(&uncut[start..end], send)?;
+            start = end;
+        }
+        uncut.drain(..start);
+        self.uncut = uncut;
+        if is_last { self.end_copy(send) } else { Ok(()) }
+    }
+
+    fn chunk(&mut self, bytes: &[u8], send: &mut impl FnMut(&Change) -> Result<()>) -> Result<()> {
+        let (hash, length) = (xxh3_128(bytes), bytes.len() as u64);
+        self.chunks.push((hash, length as u32));
+        match (self.sources.chunks.get(&hash), &mut self.copying) {
+            (Some(&place), Some((source, offset, so_far))) if place == (*source, *offset + *so_far) => {
+                *so_far += length
+            }
+            (Some(&(source, offset)), _) => {
+                self.end_copy(send)?;
+                self.copying = Some((source, offset, length));
+            }
+            (None, _) => self.end_copy(send).and_then(|()| send(&Change::Data(bytes.as_bstr())))?,
+        }
+        Ok(())
+    }
+
+    fn end_copy(&mut self, send: &mut impl FnMut(&Change) -> Result<()>) -> Result<()> {
+        let Some((source, offset, length)) = self.copying.take() else { return Ok(()) };
+        send(&Change::Copy { from: self.sources.paths[source].as_bstr(), offset, length })
+    }
+
+    /// Without the note, the file's next version is sent whole.
+    pub fn note(self, digest: &Digest) {
+        let notes = &self.sources.notes;
+        _ = fs::create_dir_all(notes)
+            .and_then(|()| fs::write(notes.join(note_name(digest)), frame::encode(&self.chunks)));
+    }
+}

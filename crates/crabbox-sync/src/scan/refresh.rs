@@ -1,0 +1,224 @@
+//! Bringing a scan up to date from what its watcher saw. Whatever is unusual gets a new scan instead.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use bstr::{BStr, BString, ByteSlice};
+use crabbox_core::Result;
+use crabbox_runner::stamp::Time;
+use crabbox_runner::tree::{Kind, ancestors, below, split_name};
+
+use super::explore::{Explorer, Watch};
+use super::repository::{positions, positions_below};
+use super::{Found, Scan, State, Tracked, read_git};
+use crate::git::{Checkout, GITLINK, Indexed};
+use crate::rules::Rules;
+
+/// How often a checkout without a watcher is looked at by `await_change`.
+const POLL: Duration = Duration::from_secs(1);
+
+/// Paths whose state changed, each with whether it was as indexed before.
+type Touched = Vec<(BString, bool)>;
+
+impl Scan {
+    /// The checkout as it is at this moment.
+    pub fn refresh(mut self, rules: Rules) -> Result<Self> {
+        if rules == self.rules && self.settings.are_unchanged() && self.apply_changes().is_some() {
+            return Ok(self);
+        }
+        let (root, failure) = (self.root.clone(), self.watch.failure.take());
+        drop(self);
+        let checkout = Checkout::find(&root)?;
+        let failed = |reason: String| Watch { failure: reason.into(), ..Watch::none() };
+        Self::with(&checkout, rules, failure.map_or_else(|| Watch::new(&checkout), failed))
+    }
+
+    /// Why every refresh is a whole scan, if it is.
+    pub fn unwatched(&self) -> Option<&str> {
+        self.watch.failure.get().map(String::as_str)
+    }
+
+    /// Returns when something may have changed, or after `patience`.
+    pub fn await_change(&self, patience: Duration) {
+        match &self.watch.watcher {
+            Some(watcher) => watcher.wait(patience),
+            None => std::thread::sleep(patience.min(POLL)),
+        }
+    }
+
+    /// Has the next sync look at a path, although it has not changed here.
+    pub fn suspect(&mut self, path: &BStr) {
+        self.touched.iter_mut().for_each(|touched| _ = touched.entry(path.into()).or_default());
+    }
+
+    /// Has the next sync look at every path.
+    pub fn suspect_all(&mut self) {
+        self.touched = None;
+    }
+
+    /// Notes that the workspace is equal to this scan.
+    pub fn settle(&mut self) {
+        self.touched = Some(BTreeMap::new());
+        self.repositories.iter_mut().for_each(|repository| repository.git_changed = false);
+    }
+
+    /// `None` if it takes a new scan, which also reports any lasting error.
+    fn apply_changes(&mut self) -> Option<()> {
+        let (mut in_git, mut paths) = (BTreeSet::<usize>::new(), BTreeSet::new());
+        for path in self.watch.watcher.as_ref()?.take()? {
+            let name = split_name(&path).1;
+            match path.strip_prefix(b"/").and_then(|path| path.split_once_str("/")) {
+                Some((position, file)) if is_index_or_ref(file) => {
+                    in_git.extend(position.to_str().ok()?.parse::<usize>())
+                }
+                Some(_) => {}
+                None if name == b".gitignore" || name == b".git" => return None,
+                // It is or holds a repository.
+                None if self.owners.range(below(&path)).next().is_some() => return None,
+                None => {
+                    in_git.extend((name == b".gitattributes").then(|| self.owner(&path)));
+                    paths.insert(path);
+                }
+            }
+        }
+        let mut touched = Touched::new();
+        for position in
+            in_git.into_iter().filter(|&position| position < self.repositories.len()).collect::<Vec<_>>()
+        {
+            let reindexed = self.reread_git(position)?;
+            paths.extend(reindexed.iter().cloned());
+            touched.extend(reindexed.into_iter().map(|path| (path, true)));
+        }
+        let mut by_owner = BTreeMap::<_, Vec<_>>::new();
+        for path in
+            paths.iter().filter(|path| !ancestors(path).any(|folder| paths.contains(folder.as_bstr())))
+        {
+            by_owner.entry(self.owner(path)).or_default().push(path.as_bstr());
+        }
+        for (position, paths) in by_owner {
+            self.recheck_untracked(position, &paths, &mut touched)?;
+            self.recheck_tracked(position, &paths, &mut touched)?;
+        }
+        if let Some(all) = &mut self.touched {
+            touched
+                .into_iter()
+                .for_each(|(path, was_as_indexed)| *all.entry(path).or_default() |= was_as_indexed);
+        }
+        (self.watch.failure.get().is_none() && !self.watch.has_new_link.load(Relaxed)).then_some(())
+    }
+
+    /// Returns the paths that have entered or left the index, whose states are yet to be found.
+    fn reread_git(&mut self, position: usize) -> Option<Vec<BString>> {
+        let repository = &self.repositories[position];
+        self.watch.git(&repository.checkout, position);
+        let ((refs, staged), carried) = read_git(&repository.checkout, &repository.prefix, |index| {
+            Ok(carry_over(&repository.tracked, index))
+        })
+        .ok()?;
+        let (tracked, reindexed) = carried?;
+        // A file can be added from a folder that is ignored, and so has no watch yet.
+        let folders: BTreeSet<_> = reindexed.iter().flat_map(|path| ancestors(path)).collect();
+        folders
+            .into_iter()
+            .for_each(|folder| _ = self.watch.add(&self.path(folder), &[folder, b"/"].concat()));
+        let repository = &mut self.repositories[position];
+        (repository.refs, repository.staged, repository.tracked, repository.git_changed) =
+            (refs, staged, tracked, true);
+        Some(reindexed)
+    }
+
+    fn recheck_untracked(&mut self, position: usize, paths: &[&BStr], touched: &mut Touched) -> Option<()> {
+        let (now, repository, mut cursor) = (Time::now(), &self.repositories[position], self.cursor().ok()?);
+        let (checkout, prefix, index) = (&repository.checkout, &repository.prefix, &repository.tracked.index);
+        let explorer = Explorer { scan: self, checkout, prefix, index, is_tracked: repository.is_tracked };
+        let is_submodule =
+            |folder| repository.tracked.get(folder).is_some_and(|(entry, _)| entry.mode == GITLINK);
+        let (mut edits, mut candidates, mut files) = (BTreeMap::new(), Vec::new(), Vec::new());
+        for &path in paths.iter().filter(|path| !ancestors(path).any(is_submodule)) {
+            let known = repository.untracked.get_key_value(path);
+            edits.extend(
+                known
+                    .into_iter()
+                    .chain(repository.untracked.range(below(path)))
+                    .map(|(path, _)| (path.clone(), None)),
+            );
+            match cursor.metadata(path).ok()?.and_then(|metadata| metadata.kind()) {
+                Some(Kind::File | Kind::Link)
+                    if known.is_some() && repository.tracked.get(path).is_none() =>
+                {
+                    files.push(path.to_owned());
+                }
+                Some(kind) => candidates.push((path.to_owned(), kind == Kind::Folder)),
+                None => {}
+            }
+        }
+        let new = explorer.explore(candidates, true).ok()?;
+        let folders: BTreeSet<_> = new.iter().map(|path| split_name(path).0).collect();
+        if new.iter().any(|path| split_name(path).1 == b".git")
+            || folders.iter().any(|it| explorer.is_in_other_repository(it))
+        {
+            return None;
+        }
+        for path in files.into_iter().chain(new) {
+            let found =
+                self.metadata(&mut cursor, &path).ok()?.and_then(|metadata| Found::new(&metadata, now));
+            edits.insert(path, found.filter(|found| found.kind != Kind::Folder));
+        }
+        let untracked = &mut self.repositories[position].untracked;
+        for (path, found) in edits {
+            _ = found.map_or(untracked.remove(&path), |found| untracked.insert(path.clone(), found));
+            touched.push((path, false));
+        }
+        Some(())
+    }
+
+    fn recheck_tracked(&mut self, position: usize, paths: &[&BStr], touched: &mut Touched) -> Option<()> {
+        let (now, mut cursor) = (Time::now(), self.cursor().ok()?);
+        for path in paths {
+            let index = &self.repositories[position].tracked.index;
+            for at in positions(index, path).chain(positions_below(index, path)) {
+                let repository = &self.repositories[position];
+                let (entry, old) = repository.tracked.at(at);
+                if entry.mode == GITLINK {
+                    return None;
+                }
+                let new = self.state(&mut cursor, entry, repository.is_tracked, now).ok()?;
+                if new != *old || new.found().is_some_and(|found| found.stamp.is_none()) {
+                    touched.push((entry.path.clone(), old.is_as_indexed(entry)));
+                    self.repositories[position].tracked.set(at, new);
+                }
+            }
+        }
+        Some(())
+    }
+}
+
+fn is_index_or_ref(file: &[u8]) -> bool {
+    let named = [&b"index"[..], b"HEAD", b"packed-refs", b"common/packed-refs", b"reftable"];
+    named.contains(&file) || (file.starts_with(b"refs/") && !file.ends_with(b".lock"))
+}
+
+/// Gives the entries of a new index the states that their paths have, and lists the paths that lack one or
+/// have left. `None` if one of those is a submodule.
+fn carry_over(old: &Tracked, index: Vec<Indexed>) -> Option<(Tracked, Vec<BString>)> {
+    let (mut old, mut strangers) = (old.entries().peekable(), Vec::new());
+    let mut states = Vec::with_capacity(index.len());
+    for entry in &index {
+        strangers.extend(
+            std::iter::from_fn(|| old.next_if(|(next, _)| next.path < entry.path)).map(|(gone, _)| gone),
+        );
+        let shape = |entry: &Indexed| (entry.flags, entry.mode == GITLINK);
+        states.push(match old.next_if(|(next, _)| next.path == entry.path) {
+            Some((earlier, state)) if shape(earlier) == shape(entry) => *state,
+            earlier => {
+                strangers.extend(earlier.map(|(earlier, _)| earlier).into_iter().chain([entry]));
+                State::Hidden
+            }
+        });
+    }
+    strangers.extend(old.map(|(gone, _)| gone));
+    let paths = strangers.iter().map(|entry| (entry.mode != GITLINK).then(|| entry.path.clone()));
+    let paths = paths.collect::<Option<_>>()?;
+    Some((Tracked::new(index, states), paths))
+}
