@@ -49,3 +49,10 @@ pub fn processes(pattern: &str) -> Vec<i32> {
 pub fn signal(pid: i32, signal: Signal) {
     _ = kill_process(Pid::from_raw(pid).unwrap(), signal);
 }
+
+/// Bytes that do not compress, and are the same each time.
+pub fn noise(length: usize) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    fastrand::Rng::with_seed(1).fill(&mut bytes);
+    bytes
+}

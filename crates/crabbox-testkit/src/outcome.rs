@@ -29,6 +29,13 @@ impl Outcome {
         self
     }
 
+    /// What `--timing-json` printed.
+    #[track_caller]
+    pub fn timing(&self) -> serde_json::Value {
+        let line = self.stderr.lines().find(|line| line.starts_with('{')).expect("a line of JSON");
+        serde_json::from_str(line).unwrap()
+    }
+
     #[track_caller]
     pub fn fails(self, code: i32, stderr_has: &str) -> Self {
         let is_expected = self.code == code && self.stderr.contains(stderr_has);

@@ -21,6 +21,8 @@ struct Conditions {
     round_trip: Duration,
     bits_a_second: Option<u64>,
     is_down: bool,
+    holds_replies: bool,
+    last_byte: Option<Instant>,
     sent: u64,
     cut_at: Option<u64>,
 }
@@ -66,6 +68,15 @@ impl Relay {
         self.conditions.lock().unwrap().is_down = is_down;
     }
 
+    /// Keeps what the server says from the client, for now.
+    pub fn hold_replies(&self, holds: bool) {
+        self.conditions.lock().unwrap().holds_replies = holds;
+    }
+
+    pub fn is_quiet_for(&self, time: Duration) -> bool {
+        self.conditions.lock().unwrap().last_byte.is_none_or(|last| last.elapsed() > time)
+    }
+
     /// Ends the open connections. New ones work.
     pub fn cut(&self) {
         self.listener.cut();
@@ -100,7 +111,11 @@ fn carry(mut from: TcpStream, mut to: TcpStream, towards: Towards, conditions: A
     thread::spawn(move || {
         let (mut buffer, mut wire_free_at) = (vec![0; 64 << 10], Instant::now());
         while let Ok(length @ 1..) = from.read(&mut buffer) {
+            while towards == Towards::Client && conditions.lock().unwrap().holds_replies {
+                thread::sleep(Duration::from_millis(5));
+            }
             let mut conditions = conditions.lock().unwrap();
+            conditions.last_byte = Some(Instant::now());
             let (length, is_cut) =
                 if towards == Towards::Server { conditions.admit(length) } else { (length, false) };
             let on_wire = conditions.bits_a_second.map_or(0.0, |rate| (length * 8) as f64 / rate as f64);

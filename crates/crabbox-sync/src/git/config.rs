@@ -5,6 +5,8 @@ use crabbox_core::settings::parse_switch;
 
 use super::records;
 
+/// Where, in the runner's `.git`, the user's own attributes file goes.
+pub(crate) const USER_ATTRIBUTES: &str = "info/user-attributes";
 /// These decide whether `git status` sees a change.
 const STATUS_KEYS: [&str; 5] = ["autocrlf", "eol", "filemode", "symlinks", "precomposeunicode"];
 
@@ -51,6 +53,7 @@ impl Config {
         file.push_str(
             "[core]\nbare = false\nlogallrefupdates = false\n[gc]\nauto = 0\n[maintenance]\nauto = false\n",
         );
+        file.push_str(format!("[core]\nattributesfile = .git/{USER_ATTRIBUTES}\n"));
         for (key, value) in &self.pairs {
             let Some((section, rest)) = key.split_once_str(".") else { continue };
             let (subsection, name) =

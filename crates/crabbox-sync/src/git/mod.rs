@@ -4,7 +4,7 @@ mod config;
 mod index;
 mod refs;
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ffi::OsStr;
 use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
@@ -18,7 +18,7 @@ use crabbox_runner::stamp::Time;
 use crabbox_runner::tree::ancestors;
 use gix_hash::ObjectId;
 
-pub(crate) use config::Config;
+pub(crate) use config::{Config, USER_ATTRIBUTES};
 pub(crate) use index::{Indexed, index_stamp, read_index};
 pub(crate) use refs::Refs;
 
@@ -101,42 +101,55 @@ impl Checkout {
         usable.next().unwrap_or(b"repo").into()
     }
 
+    /// The file that a setting names, or else the one in the user's Git folder.
+    pub(crate) fn user_file(&self, key: &str, name: &str) -> PathBuf {
+        let home = std::env::home_dir().unwrap_or_default();
+        match self.config.get(key).map(|file| Path::new(OsStr::from_bytes(file))) {
+            Some(file) => file.strip_prefix("~").map_or(self.root.join(file), |rest| home.join(rest)),
+            None => std::env::var_os("XDG_CONFIG_HOME")
+                .map_or(home.join(".config"), PathBuf::from)
+                .join("git")
+                .join(name),
+        }
+    }
+
     /// The files beside the checkout's own that decide what Git ignores, and how it is set up.
     pub(crate) fn settings_files(&self) -> impl Iterator<Item = PathBuf> {
-        let home = std::env::home_dir().unwrap_or_default();
-        let own = std::env::var_os("XDG_CONFIG_HOME").map_or(home.join(".config"), PathBuf::from).join("git");
-        let named =
-            self.config.files.iter().map(|file| file.as_bstr()).chain(self.config.get("core.excludesfile"));
-        let named = named.map(|file| match file.strip_prefix(b"~/") {
-            Some(rest) => home.join(OsStr::from_bytes(rest)),
-            None => self.root.join(OsStr::from_bytes(file)),
-        });
+        let named = self.config.files.iter().map(|file| self.root.join(OsStr::from_bytes(file)));
         let common =
             ["config", "shallow", "info/exclude", "info/attributes"].map(|it| self.common_folder.join(it));
-        let usual = [
-            home.join(".gitconfig"),
-            own.join("config"),
-            own.join("ignore"),
+        let users = [("", "config"), ("core.excludesfile", "ignore"), ("core.attributesfile", "attributes")];
+        let users = users.map(|(key, name)| self.user_file(key, name));
+        let others = [
+            std::env::home_dir().unwrap_or_default().join(".gitconfig"),
             self.git_folder.join("config.worktree"),
         ];
-        named.chain(common).chain(usual).collect::<BTreeSet<_>>().into_iter()
+        named.chain(common).chain(users).chain(others).collect::<BTreeSet<_>>().into_iter()
     }
 
     /// The paths that Git's ignore rules match, tracked or not.
     pub(crate) fn ignored<'a>(&self, paths: impl Iterator<Item = &'a [u8]>) -> Result<HashSet<BString>> {
-        let mut is_link = std::collections::HashMap::new();
-        let has_no_link = |path: &&'a [u8]| {
+        let mut links = HashMap::new();
+        // Git refuses a path that leads through a link, so the link answers for it.
+        let with_question = |path: &'a [u8]| {
             let look = |folder: &&[u8]| self.root.join(OsStr::from_bytes(folder)).is_symlink();
-            !ancestors(path).any(|folder| *is_link.entry(folder).or_insert_with_key(look))
+            let link = ancestors(path).find(|folder| *links.entry(*folder).or_insert_with_key(look));
+            // A leading colon would be read as magic.
+            (path, [b"./", link.unwrap_or(path)].concat())
         };
-        // Git refuses a path that leads through a link, and reads a leading colon as magic.
-        let paths: BTreeSet<_> = paths.filter(has_no_link).map(|path| [b"./", path].concat()).collect();
+        let paths: Vec<_> = paths.map(with_question).collect();
         if paths.is_empty() {
             return Ok(HashSet::new());
         }
         let asked = self.git(["check-ignore", "-z", "--no-index", "--stdin"]);
-        let answer = asked.input(nul_separated(paths.iter().map(Vec::as_slice))).answer()?;
-        Ok(records(&answer).map(|path| path.strip_prefix(b"./").unwrap_or(path).into()).collect())
+        let answer =
+            asked.input(nul_separated(paths.iter().map(|(_, question)| question.as_slice()))).answer()?;
+        let matched: HashSet<_> = records(&answer).collect();
+        Ok(paths
+            .iter()
+            .filter(|(_, question)| matched.contains(question.as_slice()))
+            .map(|&(path, _)| path.into())
+            .collect())
     }
 
     pub(crate) fn git<A: AsRef<OsStr>>(&self, arguments: impl IntoIterator<Item = A>) -> Git {
@@ -201,7 +214,7 @@ impl Git {
         let folder = self.command.get_current_dir().unwrap_or(Path::new(".")).display();
         Err(ErrorKind::Sync
             .error(format!("git {name} failed in {folder}: {reason}"))
-            .hint("check the repository with `git status` and `git fsck`"))
+            .hint("check it with `git status` and `git fsck`; sync.gitSeed: false needs none of its history"))
     }
 }
 

@@ -15,6 +15,7 @@ const MOST_COMMITS: usize = 100_000;
 const MOST_COMPLETE_COMMITS: usize = 1000;
 /// How many commits the refs that are merely useful may add.
 const MOST_OPTIONAL_COMMITS: usize = 300;
+const MOST_ROUNDS: usize = 8;
 
 /// Where history starts and ends.
 #[derive(Debug, Default, Hash)]
@@ -115,16 +116,20 @@ impl History {
                 Vec::new()
             }
         };
-        let all: BTreeSet<_> = chosen.iter().chain(tips.refs.values()).copied().collect();
-        if !all.iter().all(|tip| chosen.contains(tip) || inner.iter().any(|commit| commit.id == *tip))
-            && let Some(wider) = connect(checkout, &all, inner.len() + MOST_OPTIONAL_COMMITS)?
-        {
-            (chosen, inner) = (all, wider);
+        for &optional in tips.refs.values().collect::<BTreeSet<_>>() {
+            let all = chosen.iter().copied().chain([optional]).collect();
+            if !chosen.contains(&optional)
+                && !inner.iter().any(|commit| commit.id == optional)
+                && let Some(wider) = connect(checkout, &all, inner.len() + MOST_OPTIONAL_COMMITS)?
+            {
+                (chosen, inner) = (all, wider);
+            }
         }
 
         let edge = list(checkout, &["--no-walk"], &edge(&chosen, &inner), None)?;
-        let mut shallow: BTreeSet<_> =
-            edge.iter().filter(|commit| !commit.parents.is_empty()).map(|c| c.id).collect();
+        let sent: HashSet<_> = inner.iter().chain(&edge).map(|commit| commit.id).collect();
+        let lacks_parent = |commit: &&Commit| !commit.parents.iter().all(|parent| sent.contains(parent));
+        let mut shallow: BTreeSet<_> = edge.iter().filter(lacks_parent).map(|commit| commit.id).collect();
         let mut commits: Vec<_> = inner.into_iter().chain(edge).collect();
         shallow.extend(commits.iter().map(|commit| commit.id).filter(|id| tips.cut.contains(id)));
         if commits.len() > MOST_COMPLETE_COMMITS {
@@ -141,19 +146,21 @@ impl History {
 fn connect(checkout: &Checkout, tips: &BTreeSet<ObjectId>, most: usize) -> Result<Option<Vec<Commit>>> {
     let (mut inner, mut floors) = (Vec::new(), tips.clone());
     // A side branch can lead from a tip to below the common ancestor. The second round connects those
-    // commits with it, or the runner would take them for further merge bases.
-    for round in 0..2 {
-        if floors.len() == 1 {
+    // commits with it, or the runner would take them for further merge bases. Later ones make counts exact.
+    for round in 0..MOST_ROUNDS {
+        if floors.len() <= 1 || (round >= 2 && inner.len() > MOST_OPTIONAL_COMMITS) {
             break;
         }
         let floor = merge_bases(checkout, "--octopus", floors)?.pop();
         if floor.is_none() && round == 0 {
             return Ok(None);
         }
-        inner = list(checkout, &[&format!("--max-count={}", most + 1)], tips, floor)?;
-        if inner.len() > most {
-            return Ok(None);
+        let most = if round < 2 { most } else { most.min(MOST_COMPLETE_COMMITS) };
+        let wider = list(checkout, &[&format!("--max-count={}", most + 1)], tips, floor)?;
+        if wider.len() > most {
+            return Ok((round >= 2).then_some(inner));
         }
+        inner = wider;
         floors = edge(tips, &inner);
     }
     Ok(Some(inner))

@@ -9,11 +9,11 @@ mod objects;
 mod packs;
 
 use std::borrow::Cow;
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::hash::Hash;
 
 use bstr::{BStr, BString, ByteSlice};
-use crabbox_core::Result;
+use crabbox_core::{Result, id};
 use crabbox_runner::git::zlib_stored;
 use crabbox_runner::tree::{Entry, Kind, Tree};
 use crabbox_runner::wire::Change;
@@ -22,7 +22,7 @@ use xxhash_rust::xxh3::Xxh3;
 
 use self::history::{History, Tips};
 use self::packs::Packs;
-use crate::git::parse_id;
+use crate::git::{USER_ATTRIBUTES, parse_id, parse_ids};
 use crate::scan::{Repository, Scan};
 use crate::transfer::{Options, Transfer};
 
@@ -92,6 +92,13 @@ impl Mirror<'_> {
         let tags: Vec<_> = refs.all.iter().filter(|(name, _)| name.starts_with(b"refs/tags/")).collect();
         (index.fingerprint, &files, &tips, &tags, &refs.origin_head, self.scan.rules.fingerprint())
             .hash(&mut inputs);
+        let replacements = self.path(REPLACEMENTS);
+        let has_stand_ins = transfer.tree().starting_with(&replacements).next().is_some();
+        if has_stand_ins {
+            let rules =
+                transfer.tree().starting_with(prefix).filter(|(path, _)| path.ends_with(b".gitignore"));
+            rules.for_each(|(_, entry)| entry.digest.hash(&mut inputs));
+        }
         let mut digest = [0; 20];
         digest[..16].copy_from_slice(&inputs.digest128().to_le_bytes());
         let index_path = self.path("index");
@@ -111,12 +118,14 @@ impl Mirror<'_> {
         sent_refs.extend(tags);
 
         let mut packs = Packs::held(transfer, self.path("objects/pack/"), self.scan.rules.fingerprint());
-        let mut wanted = objects::wanted(self.scan, self.repository, &history, &packs.objects)?;
+        let mut wanted =
+            objects::wanted(self.scan, self.repository, &history, &packs.objects, has_stand_ins)?;
         wanted.objects.extend(
             sent_refs.values().filter(|id| !commits.contains(*id)).map(|id| (*id, BString::default())),
         );
+        // With a digest that no repository has, what could not be done is tried again.
+        digest[19] = (!wanted.warnings.is_empty()).into();
         transfer.sent.warnings.append(&mut wanted.warnings);
-        let replacements = self.path(REPLACEMENTS);
         let earlier = transfer.tree().starting_with(&replacements).filter(|_| !packs.objects.is_empty());
         wanted.withheld.extend(earlier.filter_map(|(path, _)| parse_id(&path[replacements.len()..]).ok()));
         packs.add(transfer, self.repository, wanted.objects)?;
@@ -132,12 +141,8 @@ impl Mirror<'_> {
             files.insert("refs/remotes/origin/HEAD".into(), symbolic(target));
         }
         files.extend(sent_refs.into_iter().map(|(name, id)| (name, format!("{id}\n").into())));
-        if !history.shallow.is_empty() {
-            files.insert(
-                "shallow".into(),
-                history.shallow.iter().map(|id| format!("{id}\n")).collect::<String>().into(),
-            );
-        }
+        let shallow = self.shallow(transfer, &history, &commits, &packs.objects);
+        files.extend((!shallow.is_empty()).then(|| ("shallow".into(), shallow.into())));
 
         let refs_folder = self.path("refs");
         let mut keep: HashSet<_> =
@@ -173,6 +178,25 @@ impl Mirror<'_> {
         Ok(true)
     }
 
+    /// Where history ends. Earlier packs stay, so their ends are noted here and stay too.
+    fn shallow(
+        &self,
+        transfer: &Transfer,
+        history: &History,
+        sent: &HashSet<ObjectId>,
+        held: &HashSet<ObjectId>,
+    ) -> String {
+        let note = transfer.cache.join(format!("shallow-{}", id::fingerprint(&[&self.git_folder])));
+        let noted = std::fs::read(&note).unwrap_or_default();
+        let mut ends: BTreeSet<_> = parse_ids(&noted).into_iter().flatten().collect();
+        ends.retain(|id| held.contains(id) && !sent.contains(id));
+        let lines: String = ends.union(&history.shallow).map(|id| format!("{id}\n")).collect();
+        if lines.as_bytes() != noted {
+            _ = std::fs::write(note, &lines);
+        }
+        lines
+    }
+
     /// The files that need no look at history, by their names in `.git`.
     fn settings_files(&self) -> BTreeMap<BString, Vec<u8>> {
         let Repository { checkout, refs, .. } = self.repository;
@@ -190,6 +214,10 @@ impl Mirror<'_> {
             ("packed-refs", b"# pack-refs with: sorted \n".into()),
             ("info/exclude", exclude),
             ("info/attributes", own("info/attributes")),
+            (
+                USER_ATTRIBUTES,
+                std::fs::read(checkout.user_file("core.attributesfile", "attributes")).unwrap_or_default(),
+            ),
         ];
         files
             .into_iter()

@@ -61,6 +61,7 @@ pub(super) fn wanted(
     repository: &Repository,
     history: &History,
     held: &HashSet<ObjectId>,
+    has_stand_ins: bool,
 ) -> Result<Wanted> {
     let checkout = &repository.checkout;
     let (wanted, former, secret, unneeded, in_diffs) = Default::default();
@@ -78,8 +79,10 @@ pub(super) fn wanted(
         }
         let mut pairs = String::new();
         // In a sparse checkout, a held tree lacks the hidden blobs that no diff needed at the time.
-        let is_sparse = repository.tracked.entries().any(|(_, state)| matches!(state, State::Hidden));
-        for commit in complete.values().filter(|commit| is_sparse || !held.contains(&commit.tree)) {
+        // The reason for a stand-in may have passed, too.
+        let may_lack_blobs =
+            has_stand_ins || repository.tracked.entries().any(|(_, state)| matches!(state, State::Hidden));
+        for commit in complete.values().filter(|commit| may_lack_blobs || !held.contains(&commit.tree)) {
             sorter.wanted.insert(commit.tree, BString::default());
             let parent = commit
                 .parents
@@ -112,17 +115,11 @@ pub(super) fn wanted(
     let Sorter { mut wanted, former, mut secret, unneeded, in_diffs, .. } = sorter;
     // As when a secret was committed, then removed and ignored.
     let ignored = checkout.ignored(former.iter().map(|(path, _)| path.as_slice()))?;
-    for (path, id) in former {
-        if ignored.contains(&path) { _ = secret.insert(id) } else { _ = wanted.entry(id).or_insert(path) }
-    }
-    // The same bytes at an excluded path and at an earlier, open one stay behind. Not so if they are synced now.
-    if !secret.is_empty() {
-        let open = repository
-            .tracked
-            .entries()
-            .filter(|(_, state)| matches!(state, State::Present(_) | State::Deleted));
-        open.for_each(|(entry, _)| _ = secret.remove(&entry.id));
-        wanted.retain(|id, _| !secret.contains(id));
+    // The same bytes at an excluded path and at one that is gone stay behind. Not so at one that syncs.
+    secret.extend(former.iter().filter(|(path, _)| ignored.contains(path)).map(|(_, id)| *id));
+    secret.retain(|id| !wanted.contains_key(id));
+    for (path, id) in former.into_iter().filter(|(_, id)| !secret.contains(id)) {
+        wanted.entry(id).or_insert(path);
     }
     let mut warnings = Vec::new();
     let missing = fill_partial_clone(checkout, &wanted)?;

@@ -340,3 +340,47 @@ fn without_git_seed_the_runner_has_files_and_no_repository() {
         assert_eq!(world.remote(LISTING), ".crabbox.yaml\na\n");
     });
 }
+
+#[test]
+fn a_stand_in_serves_only_what_is_withheld_and_only_for_as_long() {
+    let world = &crate::world(crabbox_testkit::Runner::Local);
+    world.sh("echo A=1 | tee example .env; echo gone >once; mkdir creds; echo SECRET-linked >creds/key");
+    world.commit();
+    world.sh("git switch -qc feature; git rm -qr .env once creds; ln -s .. creds; echo B=2 >>example");
+    commit(world, ".gitignore", ".env\nonce\ncreds");
+    assert_no_secret(&everything_on_the_runner(world));
+    agree(world, "git diff main... -- example");
+    world.write(".gitignore", ".env\ncreds\n");
+    agree(world, "git diff main... -- once");
+}
+
+#[test]
+fn a_far_local_main_does_not_cost_the_upstream() {
+    let world = &crate::world(crabbox_testkit::Runner::Local);
+    commit(world, "a", "old");
+    world.sh("git switch -qc feature; tip=HEAD
+        for n in $(seq 310); do tip=$(git commit-tree -p $tip -m $n HEAD^{tree}); done; git reset -q $tip
+        git init -q --bare ../origin.git; git remote add origin ../origin.git; git push -q origin HEAD:main
+        git remote set-head origin main; git commit -q --allow-empty -m one; git push -qu origin feature
+        git commit -q --allow-empty --amend -m two");
+    agree(world, "git status -sb; git log --format=%s @{u}...");
+}
+
+#[test]
+fn a_commit_in_a_submodule_leaves_its_earlier_one_readable() {
+    let world = &crate::world(crabbox_testkit::Runner::Local);
+    world.sh("git init -q ../lib; (cd ../lib; for n in 1 2; do git commit -q --allow-empty -m $n; done)
+        git submodule -q add \"$PWD/../lib\" lib; git commit -qm submodule");
+    world.sync();
+    world.sh("cd lib; git commit -q --allow-empty -m newest");
+    assert!(world.remote("git diff --submodule=log").contains("newest"));
+}
+
+#[test]
+fn the_users_own_attributes_apply() {
+    let world = &crate::world(crabbox_testkit::Runner::Local);
+    world.sh("mkdir -p ~/.config/git; echo '* text=auto' >~/.config/git/attributes");
+    commit(world, "windows", "line\r");
+    let status = world.remote("touch windows; XDG_CONFIG_HOME=/nonexistent git status --porcelain");
+    assert_eq!(status, "");
+}

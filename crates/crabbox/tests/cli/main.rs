@@ -2,14 +2,19 @@
 
 mod command;
 mod config;
+mod faults;
 mod git;
 mod guards;
 mod lifecycle;
+mod link;
+mod pull;
 mod random;
+mod resume;
 mod running;
 mod ssh;
 mod tidy;
 mod tree;
+mod watch;
 
 use crabbox_testkit::{Runner, World};
 
@@ -17,6 +22,11 @@ const CRABBOX: &str = env!("CARGO_BIN_EXE_crabbox");
 
 fn world(runner: Runner) -> World {
     World::new(CRABBOX, runner)
+}
+
+/// A number from the environment, with which a seeded test can be run wider.
+fn setting(variable: &str, default: u64) -> u64 {
+    std::env::var(variable).map_or(default, |value| value.parse().expect("a number"))
 }
 
 /// A world names its runner when a test fails in it.

@@ -44,7 +44,7 @@ fn edits(random: &mut Rng) -> String {
 }
 
 fn trees_are_equal_after_random_edits(runner: Runner) {
-    let seed = std::env::var("CRABBOX_TEST_SEED").map_or(1, |seed| seed.parse().expect("a number"));
+    let seed = crate::setting("CRABBOX_TEST_SEED", 1);
     let (world, mut random) = (world(runner), Rng::with_seed(seed * 3 + runner as u64));
     let workspace = world.sync();
     let mut synced = BTreeSet::<PathBuf>::new();

@@ -31,8 +31,12 @@ pub struct Run {
 impl Run {
     pub fn command(world: &World, args: &[&str]) -> Command {
         let mut command = world.crabbox(&[&["run"], args].concat());
-        detach(&mut command).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        Self::piped(&mut command);
         command
+    }
+
+    pub fn piped(command: &mut Command) -> &mut Command {
+        detach(command).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped())
     }
 
     pub fn of(command: &mut Command) -> Self {

@@ -48,7 +48,9 @@ fn run_on_alias(world: &World, alias: &str) -> Command {
 
 /// So that the next run has to log in again.
 fn wait_for_shared_connections_to_end(world: &World) {
-    wait_until("the control socket is gone", || world.sh("find \"$XDG_RUNTIME_DIR\" -type s").is_empty());
+    wait_until("the control socket is gone", || {
+        world.sh("find \"$XDG_RUNTIME_DIR\" -type s ! -name '*.link'").is_empty()
+    });
 }
 
 /// A world whose `crabbox` has this helper beside it, or none.

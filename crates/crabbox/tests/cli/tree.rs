@@ -5,7 +5,7 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use crabbox_testkit::{Outcome, Runner, World, snapshot};
+use crabbox_testkit::{Outcome, Runner, World, noise, snapshot};
 
 use crate::{on_every_runner, world};
 
@@ -33,16 +33,8 @@ pub fn paths_in(folder: &Path) -> Vec<String> {
 
 /// How many files a sync with these flags writes and removes.
 fn changes(world: &World, flags: &[&str]) -> [u64; 2] {
-    let stderr = world.run(&[&["--sync-only", "--timing-json"], flags].concat()).success().stderr;
-    let line = stderr.lines().find(|line| line.starts_with('{')).expect("a line of JSON");
-    let timing: serde_json::Value = serde_json::from_str(line).unwrap();
+    let timing = world.run(&[&["--sync-only", "--timing-json"], flags].concat()).success().timing();
     ["syncFiles", "syncRemoved"].map(|field| timing[field].as_u64().expect(field))
-}
-
-fn noise(length: usize) -> Vec<u8> {
-    let mut bytes = vec![0; length];
-    fastrand::Rng::with_seed(1).fill(&mut bytes);
-    bytes
 }
 
 #[test]
