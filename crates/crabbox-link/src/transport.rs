@@ -16,6 +16,9 @@ use crate::ssh::{Ssh, SshTarget};
 /// What a fresh login has, so that only allowlisted variables reach a command on this machine too.
 pub(crate) const INHERITED: [&str; 8] =
     ["HOME", "LANG", "LOGNAME", "PATH", "SHELL", "TMPDIR", "USER", "XDG_CACHE_HOME"];
+/// How ssh tells of a connection that broke, such as a shared one after a sleep. Nothing refused us.
+const CUT: [&str; 5] =
+    ["connection closed", "connection reset", "broken pipe", "closed by remote host", "not responding"];
 /// A socket's path holds about 100 bytes, of which ssh and our file name take 30.
 const LONGEST_SOCKET_FOLDER: usize = 70;
 
@@ -81,7 +84,13 @@ impl Transport {
 
     /// The error for a connection that ended, with these words, before the runner said anything.
     pub(crate) fn unreachable(&self, reason: &str) -> Error {
-        let error = ErrorKind::Unreachable.error(format!("cannot reach {}: {reason}", self.name()));
+        let was_cut = CUT.iter().any(|words| reason.to_lowercase().contains(words));
+        let (kind, what) = if was_cut {
+            (ErrorKind::LinkLost, "link lost to")
+        } else {
+            (ErrorKind::Unreachable, "cannot reach")
+        };
+        let error = kind.error(format!("{what} {}: {reason}", self.name()));
         match self {
             Self::Local => error,
             Self::Ssh(ssh) => error.hint(ssh.hint(reason)),

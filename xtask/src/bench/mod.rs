@@ -1,8 +1,8 @@
 //! The benchmark. `docs/performance.md` explains the method.
 
 mod contender;
-mod memory;
 mod project;
+mod resources;
 mod speed;
 mod table;
 
@@ -23,10 +23,13 @@ enum Case {
     OneEdit,
     #[value(name = "100-edits")]
     HundredEdits,
+    Commit,
+    Switch,
     SyncPlan,
     Output,
     Memory,
     BigFile,
+    Insertion,
 }
 
 #[derive(Args)]
@@ -37,6 +40,15 @@ pub struct Options {
     /// Sizes of the checkout
     #[arg(long, value_delimiter = ',', default_value = "2000,50000", value_parser = clap::value_parser!(u32).range(100..))]
     files: Vec<u32>,
+    /// Measure a clone of this repository, in place of generated checkouts
+    #[arg(long, value_name = "PATH", value_parser = existing, conflicts_with = "files")]
+    repository: Option<PathBuf>,
+    /// Limit the link to this many Mbit/s
+    #[arg(long)]
+    mbits: Option<u64>,
+    /// Leave rsync out, which takes minutes on the largest checkouts
+    #[arg(long)]
+    alone: bool,
     /// Round trips, in milliseconds
     #[arg(long, value_delimiter = ',', default_value = "0,50", value_name = "MS")]
     round_trip: Vec<u64>,
@@ -66,31 +78,34 @@ fn existing(path: &str) -> std::io::Result<PathBuf> {
 
 pub fn run(options: Options) {
     let program = options.program.clone().unwrap_or_else(build);
-    let mut times = speed::table(&options);
-    let mut peaks = Table::new(&["Peak memory", "Laptop", "Runner"]);
-    let on_projects =
-        [Case::Cold, Case::Unchanged, Case::OneEdit, Case::HundredEdits, Case::SyncPlan, Case::Memory];
-    if on_projects.into_iter().any(|case| options.wants(case)) {
-        for &files in &options.files {
-            let project = Project::generate(&program, files);
+    let mut runs = speed::runs_table(&options);
+    let (mut duels, mut costs) =
+        (Table::new(&["Case", "crabbox", "Standard tool"]), Table::new(&["Case", "Cost"]));
+    let own_project = [Case::Output, Case::BigFile, Case::Insertion];
+    if options.only.is_empty() || options.only.iter().any(|case| !own_project.contains(case)) {
+        let real = options.repository.iter().map(|repository| Project::clone_of(&program, repository));
+        let sizes = options.files.iter().filter(|_| options.repository.is_none());
+        for project in real.chain(sizes.map(|&files| Project::generate(&program, files))) {
             for &round_trip in &options.round_trip {
-                speed::runs(&project, round_trip, &options, &mut times);
+                speed::runs(&project, round_trip, &options, &mut runs);
             }
             if options.wants(Case::SyncPlan) {
-                speed::sync_plan(&project, &options, &mut times);
+                speed::sync_plan(&project, &options, &mut duels);
             }
             if options.wants(Case::Memory) {
-                memory::many_files(&project, &mut peaks);
+                resources::many_files(&project, &mut costs);
             }
         }
     }
-    if options.wants(Case::Output) {
-        speed::output(&Project::generate(&program, 100), &options, &mut times);
+    for case in own_project.into_iter().filter(|case| options.wants(*case)) {
+        let project = Project::generate(&program, 100);
+        match case {
+            Case::Output => speed::output(&project, &options, &mut duels),
+            Case::BigFile => resources::big_file(&project, &mut costs),
+            _ => resources::insertion(&project, &mut costs),
+        }
     }
-    if options.wants(Case::BigFile) {
-        memory::big_file(&Project::generate(&program, 100), &mut peaks);
-    }
-    print!("{times}{peaks}");
+    print!("{runs}{duels}{costs}");
 }
 
 fn build() -> PathBuf {

@@ -1,6 +1,6 @@
-//! A generated checkout that looks like source code, and edits to it.
+//! A checkout, generated to look like source code or cloned, and edits to it.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -11,7 +11,11 @@ use fastrand::Rng;
 pub struct Project {
     pub world: World,
     pub program: PathBuf,
-    pub files: u32,
+    pub name: String,
+    /// The files that may be edited.
+    paths: Vec<String>,
+    /// Those in which the two branches differ.
+    switched: OnceCell<String>,
     random: RefCell<Rng>,
     serial: Cell<u32>,
 }
@@ -39,9 +43,30 @@ impl Project {
         }
         // The threshold sends every blob straight into a pack, where a clone has them too.
         world.sh("git -c core.bigFileThreshold=1 add -A; git commit -qm start; git repack -dq");
+        Self::new(world, program, format!("{files} files"))
+    }
+
+    pub fn clone_of(program: &Path, repository: &Path) -> Self {
+        let world = World::new(program, Runner::Ssh);
+        world.sh(&format!("rm -rf .git; git clone -q {repository:?} ."));
+        let name = format!("Real, {} files", world.sh("git ls-files").lines().count());
+        Self::new(world, program, name)
+    }
+
+    fn new(world: World, program: &Path, name: String) -> Self {
         // Git rereads files that are as new as its index.
         world.sh("sleep 1; git update-index -q --refresh --force-write-index");
-        Self { world, program: program.into(), files, random: random.into(), serial: Cell::new(0) }
+        let listing = world.sh("git ls-files -s | awk '/^100/ && NF == 4 { print $4 }' | grep -x '[a-zA-Z][a-zA-Z0-9_/-]*[.][a-z]*'");
+        let (paths, random) = (listing.lines().map(String::from).collect(), Rng::with_seed(2).into());
+        Self {
+            world,
+            program: program.into(),
+            name,
+            paths,
+            switched: OnceCell::new(),
+            random,
+            serial: Cell::new(0),
+        }
     }
 
     /// A number that this project has not given out before.
@@ -50,16 +75,32 @@ impl Project {
     }
 
     /// Appends a new line to each of `count` files, spread over the tree.
-    pub fn edit(&self, count: u32) -> Probe {
-        let stride = self.files / count;
-        let first = self.random.borrow_mut().u32(..stride);
-        let paths: Vec<_> = (0..count).map(|step| path_of(first + step * stride)).collect();
+    pub fn edit(&self, count: usize) -> Probe {
+        let stride = self.paths.len() / count;
+        let first = self.random.borrow_mut().usize(..stride);
+        let paths: Vec<_> = (0..count).map(|step| &*self.paths[first + step * stride]).collect();
         let line = format!("// edit {}\n", self.serial());
         for path in &paths {
             let mut file = File::options().append(true).open(self.world.checkout.join(path)).unwrap();
-            file.write_all(line.as_bytes()).unwrap();
+            file.write_all(format!("\n{line}").as_bytes()).unwrap();
         }
         Probe { script: format!("tail -qn1 {}", paths.join(" ")), expected: line.repeat(paths.len()) }
+    }
+
+    pub fn commit(&self, count: usize) -> Probe {
+        let probe = self.edit(count);
+        self.world.sh("git commit -qam edits");
+        probe
+    }
+
+    /// Goes to the other of two branches that differ in `count` files.
+    pub fn switch(&self, count: usize) -> Probe {
+        let script = self.switched.get_or_init(|| {
+            self.world.sh("git commit -qam edits --allow-empty; git switch -qc other");
+            self.commit(count).script
+        });
+        self.world.sh("git commit -qam edits || :; git switch -q -");
+        Probe { script: script.clone(), expected: self.world.sh(script) }
     }
 }
 

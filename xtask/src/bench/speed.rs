@@ -1,28 +1,32 @@
 //! Wall-clock time, with the contenders taking turns.
 
-use std::io::Read;
+use std::io::{Read, Write};
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
-use crabbox_testkit::Outcome;
+use crabbox_testkit::{Outcome, noise};
 
-use super::contender::Contender;
+use super::contender::{Contender, Tool};
 use super::project::{Probe, Project};
 use super::table::Table;
 use super::{Case, Options};
 
 const OUTPUT_BYTES: usize = 256 << 20;
 
-pub fn table(options: &Options) -> Table {
-    let headings = ["Case", "crabbox", "Baseline", "Speed-up", "Peer", "Speed-up"];
-    Table::new(&headings[..if options.peer.is_some() { 6 } else { 4 }])
+pub fn runs_table(options: &Options) -> Table {
+    let rsyncs = ["rsync, Git's list", "rsync, whole folder"].into_iter().filter(|_| !options.alone);
+    let others = rsyncs.chain(options.peer.as_ref().map(|_| "Peer"));
+    Table::new(&["Case", "Floor", "crabbox"].into_iter().chain(others).collect::<Vec<_>>())
 }
 
-/// Ours, the baseline, and the peer if there is one.
+/// Ours comes first.
 fn contenders<'a>(project: &'a Project, port: u16, options: &'a Options) -> Vec<Contender<'a>> {
-    let programs =
-        [Some(project.program.as_path()), None].into_iter().chain(options.peer.as_deref().map(Some));
-    programs.map(|program| Contender::new(project, program, port)).collect()
+    let rsyncs = [Tool::ListedRsync, Tool::WholeRsync].into_iter().filter(|_| !options.alone);
+    let tools = [Tool::Crabbox(&project.program)]
+        .into_iter()
+        .chain(rsyncs)
+        .chain(options.peer.as_deref().map(Tool::Crabbox));
+    tools.map(|tool| Contender::new(project, tool, port)).collect()
 }
 
 /// Each contender's times for one case.
@@ -41,11 +45,11 @@ impl Race {
         }
     }
 
-    fn report(self, label: String, table: &mut Table) {
+    /// The medians, the others' also as multiples of ours.
+    fn cells(self) -> Vec<String> {
         let medians: Vec<_> = self.times.into_iter().map(median_ms).collect();
-        let others =
-            medians[1..].iter().flat_map(|ms| [format!("{ms:.0} ms"), format!("{:.2}x", ms / medians[0])]);
-        table.add(label, [format!("{:.0} ms", medians[0])].into_iter().chain(others).collect());
+        let others = medians[1..].iter().map(|ms| format!("{ms:.0} ms ({:.2}x)", ms / medians[0]));
+        [format!("{:.0} ms", medians[0])].into_iter().chain(others).collect()
     }
 }
 
@@ -67,71 +71,98 @@ fn deliver(contender: &Contender, probe: &Probe) -> Duration {
     })
 }
 
+/// An echo over an ssh stream that is already open.
+fn floor(project: &Project, port: u16) -> String {
+    let ssh = Contender::new(project, Tool::ListedRsync, port);
+    let mut cat = ssh.run_without_sync("cat").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let (mut input, mut output) = (cat.stdin.take().unwrap(), cat.stdout.take().unwrap());
+    let echo = |_| timed(|| input.write_all(b"x").and_then(|()| output.read_exact(&mut [0])).unwrap());
+    let times = (0..15).map(echo).collect();
+    drop(input);
+    cat.wait().unwrap();
+    format!("{:.1} ms", median_ms(times))
+}
+
 /// Sync and run: cold, and then warm in the workspaces that the last cold lap left.
 pub fn runs(project: &Project, round_trip: u64, options: &Options, table: &mut Table) {
-    let warm = [
-        (Case::Unchanged, "unchanged", 0),
-        (Case::OneEdit, "1 edit", 1),
-        (Case::HundredEdits, "100 edits", 100),
+    type Change = fn(&Project) -> Option<Probe>;
+    let warm: [(_, _, Change); 5] = [
+        (Case::Unchanged, "unchanged", |_| None),
+        (Case::OneEdit, "1 edit", |project| Some(project.edit(1))),
+        (Case::HundredEdits, "100 edits", |project| Some(project.edit(100))),
+        (Case::Commit, "commit of 100", |project| Some(project.commit(100))),
+        (Case::Switch, "switch of 100", |project| Some(project.switch(100))),
     ];
     let warm: Vec<_> = warm.into_iter().filter(|(case, ..)| options.wants(*case)).collect();
     if warm.is_empty() && !options.wants(Case::Cold) {
         return;
     }
-    let world = &project.world;
-    world.relay().set_delay(Duration::from_millis(round_trip));
-    let port = if round_trip == 0 { world.sshd().port() } else { world.relay().port() };
-    let label = |case| format!("{} files, {round_trip} ms, {case}", project.files);
+    let (world, relay) = (&project.world, project.world.relay());
+    relay.set_delay(Duration::from_millis(round_trip));
+    relay.set_rate(options.mbits.map(|mbits| mbits * 1_000_000));
+    let port = if round_trip == 0 && options.mbits.is_none() { world.sshd().port() } else { relay.port() };
+    let floor = floor(project, port);
+    let mut report = |case, race: Race| {
+        table.add(
+            format!("{}, {round_trip} ms, {case}", project.name),
+            [vec![floor.clone()], race.cells()].concat(),
+        );
+    };
 
     let mut probe = project.edit(1);
     let (mut race, mut field) = (Race::default(), Vec::new());
     for _ in 0..if options.wants(Case::Cold) { options.cold_repeats } else { 1 } {
         field = contenders(project, port, options);
+        field[0].remove_helper();
         race.lap(&field, |contender| {
-            contender.remove_helper();
+            // So that nobody pays for writing back what the one before wrote.
+            rustix::fs::sync();
             deliver(contender, &probe)
         });
     }
     if options.wants(Case::Cold) {
-        race.report(label("cold"), table);
+        report("cold", race);
     }
     field.iter().for_each(Contender::check_tree);
+    rustix::fs::sync();
 
-    for (_, name, edits) in warm {
-        // Not counted: the first run after a change of case also settles what the one before left.
-        Race::default().lap(&field, |contender| deliver(contender, &probe));
+    for (_, name, change) in warm {
         let mut race = Race::default();
-        for _ in 0..options.repeats {
-            if edits > 0 {
-                probe = project.edit(edits);
-            }
-            race.lap(&field, |contender| deliver(contender, &probe));
+        for lap in 0..=options.repeats {
+            probe = change(project).unwrap_or(probe);
+            // The first is not counted, as it also settles what the case before left.
+            let mut uncounted = Race::default();
+            if lap == 0 { &mut uncounted } else { &mut race }
+                .lap(&field, |contender| deliver(contender, &probe));
         }
-        race.report(label(name), table);
+        report(name, race);
     }
     field.iter().for_each(Contender::check_tree);
 }
 
-/// Runs one lap that is not counted, and then the others.
-fn warm_race(project: &Project, options: &Options, work: impl Fn(&Contender)) -> Race {
-    let field = contenders(project, project.world.sshd().port(), options);
+/// Ours beside the standard tool: one lap that is not counted, and then the others.
+fn duel(project: &Project, options: &Options, work: impl Fn(&Contender)) -> Vec<String> {
+    let tools = [Tool::Crabbox(&project.program), Tool::ListedRsync];
+    let field = tools.map(|tool| Contender::new(project, tool, project.world.sshd().port()));
     field.iter().for_each(&work);
     let mut race = Race::default();
     for _ in 0..options.repeats {
         race.lap(&field, |contender| timed(|| work(contender)));
     }
-    race
+    race.cells()
 }
 
 pub fn sync_plan(project: &Project, options: &Options, table: &mut Table) {
-    let race =
-        warm_race(project, options, |contender| _ = Outcome::of(&mut contender.list_changes()).success());
-    race.report(format!("{} files, `sync-plan` beside `git status`", project.files), table);
+    let cells = duel(project, options, |contender| _ = Outcome::of(&mut contender.list_changes()).success());
+    table.add(format!("`sync-plan` beside `git status`, {}", project.name), cells);
 }
 
 pub fn output(project: &Project, options: &Options, table: &mut Table) {
-    let race = warm_race(project, options, |contender| {
-        let mut command = contender.run_without_sync(&format!("head -c {OUTPUT_BYTES} /dev/zero"));
+    let file = project.world.root.join("output");
+    std::fs::write(&file, noise(OUTPUT_BYTES)).unwrap();
+    rustix::fs::sync();
+    let cells = duel(project, options, |contender| {
+        let mut command = contender.run_without_sync(&format!("cat {}", file.display()));
         let mut child = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
         let (mut stdout, mut buffer, mut received) = (child.stdout.take().unwrap(), vec![0; 1 << 20], 0);
         while let Ok(length @ 1..) = stdout.read(&mut buffer) {
@@ -139,5 +170,5 @@ pub fn output(project: &Project, options: &Options, table: &mut Table) {
         }
         assert!(child.wait().unwrap().success() && received == OUTPUT_BYTES, "got {received} bytes");
     });
-    race.report("256 MiB of output beside bare `ssh`".into(), table);
+    table.add("256 MiB of output beside bare `ssh`".into(), cells);
 }

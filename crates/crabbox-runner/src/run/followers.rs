@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::thread;
 use std::time::Instant;
 
@@ -81,10 +83,12 @@ impl Run {
         if role == Role::Canceller {
             self.end(Ending::Canceled);
         }
+        let is_gone = Arc::new(AtomicBool::new(false));
+        let has_hung_up = is_gone.clone();
         thread::spawn(move || {
             let fed = match (role, self.grace) {
                 (Role::Driver, None) => frame::write(&output, &Reply::Following { at: 0, dropped: 0 }),
-                _ => self.spool.feed(&follow, &output),
+                _ => self.spool.feed(&follow, &output, &has_hung_up),
             };
             drop(output);
             fed.and_then(|()| frame::write(&writer, &()))
@@ -99,6 +103,10 @@ impl Run {
                     last => break last.is_ok(),
                 }
             };
+            // One that has collected was fed to the end, and its helper must hear so.
+            if !is_collected {
+                self.spool.hang_up(&is_gone);
+            }
             self.change_followers(|followers| {
                 followers.present.remove(&number);
                 followers.is_collected |= is_collected && role == Role::Driver && self.grace.is_some();

@@ -117,6 +117,6 @@ pub(crate) fn follow(follow: &Follow, output: &File) -> Result<Option<UnixStream
         let cause = "runner gone: the runner was restarted, or the run's supervisor was killed";
         return Err(ErrorKind::RunnerGone.error(cause));
     };
-    _ = spool.feed(follow, output);
+    _ = spool.feed(follow, output, &false.into());
     Ok(None)
 }

@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
 use bstr::{BString, ByteSlice};
@@ -98,8 +99,15 @@ impl Spool {
         self.has_news.notify_all();
     }
 
+    /// Ends the `feed` that has this flag, so that it lets go of its stream.
+    pub fn hang_up(&self, is_gone: &AtomicBool) {
+        let _no_feed_is_deciding = locked(&self.state);
+        is_gone.store(true, Relaxed);
+        self.has_news.notify_all();
+    }
+
     /// Writes the events that the follower lacks, as they come, up to the last.
-    pub fn feed(&self, follow: &Follow, output: &File) -> io::Result<()> {
+    pub fn feed(&self, follow: &Follow, output: &File, is_gone: &AtomicBool) -> io::Result<()> {
         let mut output = BufWriter::with_capacity(GATHERED, output);
         let (mut next, mut input_told, mut is_greeted) = (follow.from, 0, false);
         if follow.role == Role::Canceller {
@@ -108,7 +116,11 @@ impl Spool {
         loop {
             let has_news =
                 |state: &mut State| !is_greeted || next < state.end() || state.input_taken > input_told;
-            let state = wait(&self.has_news, locked(&self.state), has_news);
+            let state =
+                wait(&self.has_news, locked(&self.state), |state| has_news(state) || is_gone.load(Relaxed));
+            if is_gone.load(Relaxed) {
+                return Err(io::ErrorKind::BrokenPipe.into());
+            }
             let mut notices = Vec::new();
             if !is_greeted || next < state.first {
                 let dropped = if next < state.first { state.dropped } else { 0 };

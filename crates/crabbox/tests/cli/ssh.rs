@@ -200,7 +200,14 @@ fn the_helper_is_uploaded_once_for_all_workspaces() {
 fn an_interrupted_upload_installs_nothing_and_the_next_run_recovers() {
     let world = ssh_world();
     world.relay().cut_after(100_000);
-    let outcome = world.run(&["--", "echo", "ran"]);
+    let outcome = std::thread::scope(|scope| {
+        let run = scope.spawn(|| world.run(&["--", "echo", "ran"]));
+        // From the login on, so that the run cannot try again.
+        wait_until("ssh connects", || world.relay().bytes_sent() > 0);
+        world.relay().set_down(true);
+        run.join().unwrap()
+    });
+    world.relay().set_down(false);
     assert!(outcome.code != 0 && outcome.stdout.is_empty(), "{outcome:?}");
     wait_until("the draft is removed", || installed_helpers(&world).is_empty());
     assert_eq!(world.remote("cat file"), "content");

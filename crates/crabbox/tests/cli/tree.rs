@@ -304,7 +304,7 @@ fn an_interrupted_sync_changes_nothing_and_runs_nothing() {
         world.write("big", noise(3 << 20));
         world.relay().cut_after(1 << 20);
         world.relay().set_down(true);
-        world.run(&["--", "touch", "ran"]).fails(5, "link lost");
+        world.run(&["--", "touch", "ran"]).fails(255, "link lost");
         assert_eq!(snapshot(&workspace), before);
         world.relay().set_down(false);
         world.relay().cut_after(1 << 20);

@@ -157,7 +157,7 @@ impl Runner<'_> {
             if !matches!(error.kind, ErrorKind::ResultUnknown | ErrorKind::RunnerGone) {
                 self.runs.forget(&run_id);
             }
-            if error.kind == ErrorKind::LinkLost {
+            if error.kind == ErrorKind::LinkLost && error.hint.is_none() {
                 error.hint("the command did not start; run again")
             } else {
                 error
