@@ -191,15 +191,6 @@ impl Session {
             }),
         }
     }
-
-    pub fn flush_changes(&mut self) -> Result<()> {
-        let batch = match std::mem::take(&mut self.changes) {
-            changes if changes.is_empty() => return Ok(()),
-            changes if self.compresses => Batch::compressed(&changes),
-            changes => Batch::Raw(changes.into()),
-        };
-        self.request(&Request::Changes(batch))
-    }
 }
 
 impl Drop for Session {
@@ -221,7 +212,16 @@ impl Destination for Session {
                 return Err(ErrorKind::Sync.error("the workspace is not as it was left"));
             }
         }
-        self.flush_changes()
+        self.flush()
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        let batch = match std::mem::take(&mut self.changes) {
+            changes if changes.is_empty() => return Ok(()),
+            changes if self.compresses => Batch::compressed(&changes),
+            changes => Batch::Raw(changes.into()),
+        };
+        self.request(&Request::Changes(batch))
     }
 
     fn has_helper(&self) -> bool {

@@ -23,6 +23,8 @@ pub enum Access {
     Unlock,
     /// Also creates missing folders.
     Create,
+    /// Unlocks and creates, in place of whatever is in the way.
+    Force,
 }
 
 /// Keeps the last path's folders open, so sorted paths cost one system call each.
@@ -164,6 +166,12 @@ pub(crate) fn metadata_in(folder: BorrowedFd, name: &[u8]) -> io::Result<Metadat
 pub(crate) fn open_folder(parent: BorrowedFd, name: &[u8], access: Access) -> io::Result<OwnedFd> {
     match access {
         Access::Read => {}
+        Access::Force => {
+            let Some(folder) = unless_missing(open_folder(parent, name, Access::Unlock))? else {
+                return remove_all(parent, name).and_then(|()| open_folder(parent, name, Access::Create));
+            };
+            return Ok(folder);
+        }
         Access::Unlock => {
             let metadata = metadata_in(parent, name)?;
             if metadata.kind() == Some(Kind::Folder) && metadata.mode & 0o700 != 0o700 {

@@ -26,8 +26,12 @@ pub fn locked<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }
 
-/// Lets a pipe hold more, so that its ends take turns less often. Anything else is left as it is.
-pub fn widen_pipe(_pipe: impl std::os::fd::AsFd) {
-    #[cfg(target_os = "linux")]
-    let _ = rustix::pipe::fcntl_setpipe_size(_pipe, 256 << 10);
+/// Lets a pipe hold more once a piece this long passes, so that its ends take turns less often.
+///
+/// Not from the start, because all of a user's pipes share one allowance. Anything else is left as it is.
+pub fn widen_pipe(_pipe: impl std::os::fd::AsFd, piece: usize, is_wide: &mut bool) {
+    if piece >= 32 << 10 && !std::mem::replace(is_wide, true) {
+        #[cfg(target_os = "linux")]
+        let _ = rustix::pipe::fcntl_setpipe_size(_pipe, 1 << 20);
+    }
 }

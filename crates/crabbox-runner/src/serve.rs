@@ -78,7 +78,6 @@ impl Read for Laptop {
 impl Server {
     fn start() -> io::Result<Self> {
         let mut output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
-        crate::widen_pipe(&output);
         output.write_all(format!("{}{}\n", wire::GREETING, wire::HELLO).as_bytes())?;
         let mut signals = signal_hook::iterator::Signals::new([SIGHUP, SIGINT, SIGTERM, EVICTION.as_raw()])?;
         thread::spawn(move || signals.forever().next().map(|_| leave()));

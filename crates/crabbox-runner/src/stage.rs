@@ -1,6 +1,7 @@
 //! Incoming files wait in a folder of their own, so that a broken transfer changes nothing.
 //!
-//! The stage has the workspace's layout. A new folder, however full, moves in with one rename.
+//! Files for new folders are laid out as they will be, so such a folder moves in with one rename however
+//! full it is. The others are numbered, which spares making their folders twice.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -17,13 +18,17 @@ use crate::folder::{
 };
 use crate::frame::garbled;
 use crate::git::{IndexRecipe, pack_paths};
-use crate::tree::{Digester, Entry, Kind};
+use crate::tree::{Digester, Entry, Kind, Tree, ancestors};
 use crate::wire::Change;
 
+const LAID_OUT: &[u8] = b"new";
 const LONGEST_LINK: u64 = 1 << 16;
 
 pub(crate) struct Stage {
     cursor: Cursor,
+    /// Where the numbered files go.
+    numbered: BTreeMap<BString, usize>,
+    count: usize,
     incoming: Option<Incoming>,
     /// How the tree will change.
     pub edits: BTreeMap<BString, Option<Entry>>,
@@ -45,10 +50,18 @@ impl Stage {
     pub fn create(folder: &Path) -> io::Result<Self> {
         std::fs::create_dir(folder)?;
         let cursor = Cursor::new(folder, Access::Create)?;
-        Ok(Self { cursor, incoming: None, edits: BTreeMap::new(), packs: Vec::new(), indexes: Vec::new() })
+        Ok(Self {
+            cursor,
+            numbered: BTreeMap::new(),
+            count: 0,
+            incoming: None,
+            edits: BTreeMap::new(),
+            packs: Vec::new(),
+            indexes: Vec::new(),
+        })
     }
 
-    pub fn accept(&mut self, change: Change, workspace: &mut Cursor) -> io::Result<()> {
+    pub fn accept(&mut self, change: Change, tree: &Tree, workspace: &mut Cursor) -> io::Result<()> {
         match (change, self.incoming.take()) {
             (Change::Data(bytes), Some(incoming)) => return self.receive(incoming, bytes),
             (Change::Copy { from, offset, length }, Some(incoming)) => {
@@ -62,6 +75,13 @@ impl Stage {
             (Change::Abandon(path), _) => self.edit(path, Some(Entry::default())),
             (Change::Write { path, kind, permissions, size }, _) => {
                 let entry = Entry { kind, permissions, size, ..Entry::default() };
+                let has_folder = || ancestors(path).next_back().is_some_and(|folder| tree.has_below(folder));
+                if kind != Kind::Folder
+                    && !self.edits.contains_key(path)
+                    && (tree.get(path).is_some() || has_folder())
+                {
+                    self.number(path);
+                }
                 let file = self.begin(path, &entry).map_err(|error| at(path, error))?;
                 let (path, digester) = (path.to_owned(), Digester::new(size));
                 let incoming =
@@ -100,8 +120,20 @@ impl Stage {
         self.edits.insert(path.to_owned(), entry);
     }
 
+    fn number(&mut self, path: &BStr) {
+        self.count += 1;
+        self.numbered.insert(path.into(), self.count);
+    }
+
+    fn staged(&self, path: &[u8]) -> Vec<u8> {
+        self.numbered
+            .get(path.as_bstr())
+            .map_or_else(|| [LAID_OUT, b"/", path].concat(), |number| number.to_string().into())
+    }
+
     fn begin(&mut self, path: &BStr, entry: &Entry) -> io::Result<Option<File>> {
-        let (folder, name) = self.cursor.locate(path)?;
+        let staged = self.staged(path);
+        let (folder, name) = self.cursor.locate(&staged)?;
         if self.edits.contains_key(path) {
             remove_all(folder, name)?;
         }
@@ -114,8 +146,41 @@ impl Stage {
         }
     }
 
-    pub fn create_file(&mut self, path: &[u8], permissions: u16) -> io::Result<File> {
-        let (folder, name) = self.cursor.locate(path)?;
+    /// For a file that the runner makes by itself.
+    pub fn create_own(&mut self, path: &BStr) -> io::Result<File> {
+        self.number(path);
+        self.create_file(path, 0o644)
+    }
+
+    /// Moves what is staged into the workspace. What that replaces may be left in the stage.
+    pub fn place(&mut self, stage: &Path, root: &Path) -> io::Result<()> {
+        let stage = File::open(stage)?;
+        if let Some(laid_out) = unless_missing(open_folder(stage.as_fd(), LAID_OUT, Access::Read))? {
+            merge(laid_out.as_fd(), File::open(root)?.as_fd())?;
+            remove_all(stage.as_fd(), LAID_OUT)?;
+        }
+        let mut workspace = Cursor::new(root, Access::Force)?;
+        for (path, number) in std::mem::take(&mut self.numbered) {
+            let (from, staged) = (stage.as_fd(), number.to_string());
+            let mut step = || {
+                let (to, name) = workspace.locate(&path)?;
+                // On ext4, replacing by a plain rename waits for the disk. A restart is checked for anyway.
+                #[cfg(any(target_os = "linux", target_os = "macos"))]
+                if fs::renameat_with(from, &staged, to, name, fs::RenameFlags::EXCHANGE).is_ok() {
+                    return Ok(());
+                }
+                fs::renameat(from, &staged, to, name).or_else(|_| {
+                    remove_all(to, name).and_then(|()| Ok(fs::renameat(from, &staged, to, name)?))
+                })
+            };
+            step().map_err(|error| at(&path, error))?;
+        }
+        Ok(())
+    }
+
+    fn create_file(&mut self, path: &[u8], permissions: u16) -> io::Result<File> {
+        let staged = self.staged(path);
+        let (folder, name) = self.cursor.locate(&staged)?;
         let mode = Mode::from_raw_mode((permissions & 0o777).into());
         match fs::openat(folder, name, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC, mode)
         {
@@ -141,7 +206,8 @@ impl Stage {
         }
         let Incoming { path, mut entry, digester, link_target, .. } = incoming;
         if entry.kind == Kind::Link {
-            let (folder, name) = self.cursor.locate(&path)?;
+            let staged = self.staged(&path);
+            let (folder, name) = self.cursor.locate(&staged)?;
             fs::symlinkat(link_target, folder, name).map_err(|error| at(&path, error.into()))?;
         }
         if matches!(entry.kind, Kind::File | Kind::Link) {
@@ -153,7 +219,7 @@ impl Stage {
 }
 
 /// Moves everything in `from` into `to`, replacing whatever is in the way. Folders are merged.
-pub(crate) fn merge(from: BorrowedFd, to: BorrowedFd) -> io::Result<()> {
+fn merge(from: BorrowedFd, to: BorrowedFd) -> io::Result<()> {
     for name in names_in(from)? {
         let name = name.as_slice();
         let is_folder = |parent| {

@@ -61,6 +61,10 @@ impl Time {
         Self(seconds.wrapping_mul(SECOND).wrapping_add(nanos))
     }
 
+    pub(crate) fn nanos(self) -> i64 {
+        self.0
+    }
+
     /// Seconds and nanoseconds, cut to 32 bits as Git's index keeps them.
     pub fn split(self) -> [u32; 2] {
         [self.0.div_euclid(SECOND) as u32, self.0.rem_euclid(SECOND) as u32]

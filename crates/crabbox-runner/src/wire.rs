@@ -225,8 +225,12 @@ pub enum Stream {
 }
 
 impl Stream {
+    pub(crate) fn header(self, length: usize) -> Vec<u8> {
+        frame::encode(&Reply::Event(Event::Output(self, length)))
+    }
+
     pub fn frame(self, bytes: &[u8]) -> Vec<u8> {
-        [&frame::encode(&Reply::Event(Event::Output(self, bytes.len()))), bytes].concat()
+        [&self.header(bytes.len()), bytes].concat()
     }
 }
 

@@ -3,10 +3,10 @@
 //! The helper starts in the lease's folder. There, `<name>` is the workspace, and `.crabbox/<name>`
 //! holds its lock, ledger and stage. Plain mode keeps the same layout.
 
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
-use std::fs::{self, File};
-use std::io::{self, Write};
-use std::os::fd::AsFd;
+use std::fs;
+use std::io::{self, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -14,10 +14,11 @@ use bstr::{BString, ByteSlice};
 use rustix::fs::{AtFlags, CWD};
 
 use crate::command::end_abandoned_run;
-use crate::folder::{Access, Cursor, open_folder, remove_all, unless_missing};
+use crate::folder::{Access, Content, Cursor, open_folder, remove_all, unless_missing};
 use crate::frame::garbled;
+use crate::git::IndexRecipe;
 use crate::ledger::{Condition, Ledger};
-use crate::stage::{Stage, at, merge};
+use crate::stage::{Stage, at};
 use crate::stamp::{Time, boot};
 use crate::survey::Surveyor;
 use crate::tree::{Entry, Kind, Tree, TreeId, ancestors};
@@ -141,7 +142,7 @@ impl Workspace {
     pub fn accept(&mut self, mut changes: &[u8]) -> io::Result<()> {
         let (mut stage, mut workspace) = (self.take_stage()?, Cursor::new(&self.root, Access::Read)?);
         while !changes.is_empty() {
-            stage.accept(take_change(&mut changes)?, &mut workspace)?;
+            stage.accept(take_change(&mut changes)?, self.tree(), &mut workspace)?;
         }
         self.stage = Some(stage);
         Ok(())
@@ -175,6 +176,7 @@ impl Workspace {
             self.git_folders = None;
         }
         self.surveyor.placed(edits.keys());
+        let earlier_indexes: Vec<_> = stage.indexes.iter().map(|recipe| self.intact_index(recipe)).collect();
         edits.keys().for_each(|path| self.ledger.set(path.as_bstr(), Some(Entry::default())));
         let before = self.ledger.condition();
         let was_empty = before == Condition::default() && self.tree().iter().len() == edits.len();
@@ -184,22 +186,29 @@ impl Workspace {
         for (path, _) in edits.iter().filter(|(_, entry)| entry.is_none()) {
             self.remove(&mut cursor, path).map_err(|error| at(path, error))?;
         }
-        self.merge_stage()?;
+        stage.place(&self.state.join("stage"), &self.root)?;
         edits.iter().for_each(|(path, entry)| self.ledger.set(path.as_bstr(), *entry));
         if !stage.packs.is_empty() || !stage.indexes.is_empty() {
-            self.make_git_files(&stage)?;
+            self.make_git_files(&mut stage, &earlier_indexes, &edits)?;
         }
         self.stamp(edits.into_iter().filter_map(|(path, entry)| Some((path, entry?))).collect())?;
         // Stamps from before a reboot stay suspect until a survey has seen them.
         let boot = if was_empty { self.boot } else { before.boot };
         self.ledger.save(Condition { interrupted: false, boot })?;
+        self.discard_stage()?;
         remove_path(&self.state.join("trash"))
     }
 
-    fn merge_stage(&self) -> io::Result<()> {
-        let stage = self.state.join("stage");
-        merge(File::open(&stage)?.as_fd(), File::open(&self.root)?.as_fd())?;
-        remove_path(&stage)
+    /// Frees what the commit replaced while the command runs.
+    fn discard_stage(&self) -> io::Result<()> {
+        let replaced = self.state.join("replaced");
+        fs::create_dir_all(&replaced)?;
+        fs::rename(self.state.join("stage"), replaced.join(Time::now().nanos().to_string()))?;
+        // A helper that left too early may have had some too.
+        std::thread::spawn(|| {
+            fs::read_dir(replaced).into_iter().flatten().flatten().for_each(|it| _ = remove_path(&it.path()))
+        });
+        Ok(())
     }
 
     /// Removes a synced path, and the folders that this leaves empty.
@@ -220,21 +229,38 @@ impl Workspace {
         Ok(())
     }
 
-    fn make_git_files(&self, wanted: &Stage) -> io::Result<()> {
-        let mut stage = Stage::create(&self.state.join("stage"))?;
+    /// The index that an earlier commit wrote, if it is still there, and else nothing.
+    fn intact_index(&self, recipe: &IndexRecipe) -> Vec<u8> {
+        let (path, mut bytes) = (recipe.git_path("index"), Vec::new());
+        let opened = Cursor::new(&self.root, Access::Read).and_then(|mut cursor| cursor.open(&path));
+        if let (Some(entry), Ok((metadata, Content::File(mut file)))) = (self.tree().get(&path), opened)
+            && entry.stamp == Some(metadata.stamp())
+        {
+            _ = file.read_to_end(&mut bytes);
+        }
+        bytes
+    }
+
+    fn make_git_files(
+        &self,
+        stage: &mut Stage,
+        earlier: &[Vec<u8>],
+        edits: &BTreeMap<BString, Option<Entry>>,
+    ) -> io::Result<()> {
         let mut cursor = Cursor::new(&self.root, Access::Read)?;
-        for (stem, files) in &wanted.packs {
-            let [pack, index] = git::pack_paths(stem);
+        for (stem, files) in std::mem::take(&mut stage.packs) {
+            let [pack, index] = git::pack_paths(&stem);
             let files: Vec<_> = files.iter().map(|path| path.as_bstr()).collect();
             let contents =
-                git::write_pack(stage.create_file(&pack, 0o644)?, &files, self.tree(), &mut cursor)?;
-            stage.create_file(&index, 0o644)?.write_all(&contents)?;
+                git::write_pack(stage.create_own(pack.as_bstr())?, &files, self.tree(), &mut cursor)?;
+            stage.create_own(index.as_bstr())?.write_all(&contents)?;
         }
-        for recipe in &wanted.indexes {
-            let contents = recipe.render(self.tree(), |path| cursor.metadata(path))?;
-            stage.create_file(&recipe.git_path("index"), 0o644)?.write_all(&contents)?;
+        for (recipe, earlier) in std::mem::take(&mut stage.indexes).iter().zip(earlier) {
+            let rewritten = edits.keys().map(|path| path.as_bstr());
+            let contents = recipe.render(self.tree(), earlier, rewritten, |path| cursor.metadata(path))?;
+            stage.create_own(recipe.git_path("index").as_bstr())?.write_all(&contents)?;
         }
-        self.merge_stage()
+        stage.place(&self.state.join("stage"), &self.root)
     }
 
     fn stamp(&mut self, placed: Vec<(BString, Entry)>) -> io::Result<()> {

@@ -23,6 +23,8 @@ const ATTEMPTS: usize = 3;
 /// Where changes go.
 pub trait Destination {
     fn send(&mut self, change: &Change) -> Result<()>;
+    /// Has what was sent so far travel while more is worked out.
+    fn flush(&mut self) -> Result<()>;
     /// Whether it understands `Change::Pack` and `Change::Copy`.
     fn has_helper(&self) -> bool;
 }
@@ -140,6 +142,9 @@ impl<'a> Transfer<'a> {
                 false if self.tree().get(path).is_some() => self.remove(path)?,
                 false => {}
             }
+        }
+        if !outdated.is_empty() {
+            self.destination.flush()?;
         }
         mirror::mirror(self, scan, &outdated, options, &different)
     }

@@ -1,6 +1,6 @@
 //! A checkout, generated to look like source code or cloned, and edits to it.
 
-use std::cell::{Cell, OnceCell, RefCell};
+use std::cell::{Cell, RefCell};
 use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -15,7 +15,7 @@ pub struct Project {
     /// The files that may be edited.
     paths: Vec<String>,
     /// Those in which the two branches differ.
-    switched: OnceCell<String>,
+    switched: Cell<Option<String>>,
     random: RefCell<Rng>,
     serial: Cell<u32>,
 }
@@ -63,7 +63,7 @@ impl Project {
             program: program.into(),
             name,
             paths,
-            switched: OnceCell::new(),
+            switched: None.into(),
             random,
             serial: Cell::new(0),
         }
@@ -76,6 +76,7 @@ impl Project {
 
     /// Appends a new line to each of `count` files, spread over the tree.
     pub fn edit(&self, count: usize) -> Probe {
+        self.switched.set(None);
         let stride = self.paths.len() / count;
         let first = self.random.borrow_mut().usize(..stride);
         let paths: Vec<_> = (0..count).map(|step| &*self.paths[first + step * stride]).collect();
@@ -95,12 +96,14 @@ impl Project {
 
     /// Goes to the other of two branches that differ in `count` files.
     pub fn switch(&self, count: usize) -> Probe {
-        let script = self.switched.get_or_init(|| {
-            self.world.sh("git commit -qam edits --allow-empty; git switch -qc other");
+        let script = self.switched.take().unwrap_or_else(|| {
+            self.world
+                .sh("git commit -qam edits --allow-empty; git switch -qc other$(git rev-list --count --all)");
             self.commit(count).script
         });
-        self.world.sh("git commit -qam edits || :; git switch -q -");
-        Probe { script: script.clone(), expected: self.world.sh(script) }
+        self.world.sh("git switch -q -");
+        self.switched.set(Some(script.clone()));
+        Probe { expected: self.world.sh(&script), script }
     }
 }
 

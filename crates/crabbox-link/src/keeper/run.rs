@@ -8,7 +8,7 @@ use bstr::{BString, ByteSlice};
 use crabbox_core::{ErrorKind, Result, shell};
 use crabbox_runner::tree::Entry;
 use crabbox_runner::wire::{Request, Start};
-use crabbox_sync::{Sent, Transfer};
+use crabbox_sync::{Destination, Sent, Transfer};
 
 use super::{Keeper, Turn, expect_committed};
 use crate::job::{Notice, ROOT_VARIABLE, Sync, Synced};
@@ -73,7 +73,7 @@ impl Keeper {
         let Turn { caller, session, record, .. } = turn;
         let is_committing = sent.changed || must_commit;
         if is_committing {
-            session.flush_changes()?;
+            session.flush()?;
             session.request(&Request::Commit(record.tree()))?;
             caller.notify(Notice::Step("applying the changes".into()));
         }

@@ -211,7 +211,9 @@ impl<'a> Workspace<'a> {
         archive.add_file(b"after", &batch(Condition::default(), tree))?;
 
         for recipe in self.indexes.drain(..) {
-            let index = recipe.render(tree, |_| Ok(None)).context(ErrorKind::Sync, || "write Git's index")?;
+            let index = recipe
+                .render(tree, b"", std::iter::empty(), |_| Ok(None))
+                .context(ErrorKind::Sync, || "write Git's index")?;
             archive.add_file(&staged(&recipe.git_path("index")), &index)?;
         }
         let Plan { script, placed, files } = plan(&edits, tree);

@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
@@ -11,16 +11,17 @@ use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use rustix::buffer::spare_capacity;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::process::{self, Pid, WaitOptions};
 
 use super::{LINGER, detach, login, terminal};
-use crate::wire::{Signal, Streams};
+use crate::wire::{Signal, Stream, Streams};
 
 /// How much more than a pipe can hold is read once the command has exited.
 const LINGER_BYTES: usize = 16 << 20;
-const PIECE: usize = 256 << 10;
+const PIECE: usize = 1 << 20;
 
 /// A login shell that is starting up, or waiting for its script.
 pub(crate) struct Process {
@@ -43,7 +44,6 @@ impl Process {
             }
             Streams::Pipes => {
                 let (stdin, stdout, stderr) = (io::pipe()?, io::pipe()?, io::pipe()?);
-                crate::widen_pipe(&stdout.0);
                 command.stdin(stdin.0).stdout(stdout.1).stderr(stderr.1);
                 let file = |end: OwnedFd| File::from(end);
                 (file(stdin.1.into()), file(stdout.0.into()), Some(file(stderr.0.into())))
@@ -105,22 +105,28 @@ pub(crate) fn wait(leader: Pid) -> io::Result<u8> {
     }
 }
 
-/// Hands on everything that the command writes to one stream.
-pub(crate) fn pump(mut stream: File, exited: &AtomicBool, deliver: impl Fn(&[u8])) {
-    let mut buffer = vec![0; PIECE];
-    let (mut waited, mut late_bytes) = (Duration::ZERO, 0);
+/// Hands on everything that the command writes to one stream, as frames.
+pub(crate) fn pump(file: File, stream: Stream, exited: &AtomicBool, deliver: impl Fn(Vec<u8>)) {
+    let (mut waited, mut late_bytes, mut is_wide) = (Duration::ZERO, 0, false);
     while waited < LINGER && late_bytes < LINGER_BYTES {
         let (late, start) = (exited.load(Ordering::Acquire), Instant::now());
         let tick = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
-        let readable = poll(&mut [PollFd::from_borrowed_fd(stream.as_fd(), PollFlags::IN)], Some(&tick));
+        let readable = poll(&mut [PollFd::new(&file, PollFlags::IN)], Some(&tick));
         if late {
             waited += start.elapsed();
         }
         if readable.is_ok_and(|count| count > 0) {
+            // Knowing the length first, the bytes can be read straight into their frame.
+            let expected =
+                rustix::io::ioctl_fionread(&file).map_or(1, |length| (length as usize).clamp(1, PIECE));
+            let header = stream.header(expected);
+            let mut frame = Vec::with_capacity(header.len() + expected);
+            frame.extend(&header);
             // A terminal reports its end as an error.
-            let Ok(length @ 1..) = stream.read(&mut buffer) else { return };
+            let Ok(length @ 1..) = rustix::io::read(&file, spare_capacity(&mut frame)) else { return };
+            crate::widen_pipe(&file, length, &mut is_wide);
             late_bytes += if late { length } else { 0 };
-            deliver(&buffer[..length]);
+            deliver(if length == expected { frame } else { stream.frame(&frame[header.len()..]) });
         }
     }
 }

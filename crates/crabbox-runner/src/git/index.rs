@@ -58,6 +58,27 @@ struct Row<'a> {
     unmodified: bool,
 }
 
+const STAT_LENGTH: usize = 40;
+
+/// The name, metadata and id of each entry in a file that `render` wrote.
+fn written_rows(file: &[u8], id_length: usize) -> impl Iterator<Item = (&[u8], &[u8], &[u8])> {
+    let (header, mut rest) = file.split_first_chunk::<12>().unwrap_or((&[0; 12], file));
+    let count = u32::from_be_bytes([header[8], header[9], header[10], header[11]]);
+    (0..count).map_while(move |_| {
+        let (stat, id) = rest.get(..STAT_LENGTH + id_length)?.split_at(STAT_LENGTH);
+        let is_extended = u32::from(*rest.get(STAT_LENGTH + id_length)?) << 8 & IndexEntry::EXTENDED != 0;
+        let start = STAT_LENGTH + id_length + if is_extended { 4 } else { 2 };
+        let name = &rest[start..start + rest.get(start..)?.find_byte(0)?];
+        rest = rest.get((start + name.len() + 1).next_multiple_of(8)..)?;
+        Some((name, stat, id))
+    })
+}
+
+fn stat_fields(stat: &Metadata, mode: u32) -> [[u8; 4]; 10] {
+    let ([c0, c1], [m0, m1], [user, group]) = (stat.changed.split(), stat.modified.split(), stat.owner);
+    [c0, c1, m0, m1, 0, stat.inode as u32, mode, user, group, stat.size as u32].map(u32::to_be_bytes)
+}
+
 impl IndexRecipe {
     pub fn git_path(&self, name: &str) -> BString {
         bstr::concat([self.prefix.as_slice(), b".git/", name.as_bytes()]).into()
@@ -77,11 +98,18 @@ impl IndexRecipe {
     }
 
     /// The index file. With `metadata` from the workspace, Git need not read the files to trust them.
-    pub fn render(
+    ///
+    /// That is taken from the `earlier` file for entries that are the same, except at the sorted `rewritten` paths.
+    pub fn render<'p>(
         &self,
         tree: &Tree,
+        earlier: &[u8],
+        rewritten: impl Iterator<Item = &'p BStr>,
         mut metadata: impl FnMut(&BStr) -> io::Result<Option<Metadata>>,
     ) -> io::Result<Vec<u8>> {
+        let mut rewritten = rewritten.peekable();
+        let mut file = Vec::with_capacity(earlier.len() + earlier.len() / 8);
+        let mut earlier = written_rows(earlier, if self.sha256 { 32 } else { 20 }).peekable();
         let added = self.added.iter().map(|IndexEntry { path, mode, id, flags, unmodified }| Row {
             path: path.as_bstr(),
             mode: *mode,
@@ -93,16 +121,26 @@ impl IndexRecipe {
         rows.sort_by_key(|row| (row.path, row.flags & IndexEntry::STAGE));
 
         let version: u32 = if rows.iter().any(|row| row.flags >> 16 != 0) { 3 } else { 2 };
-        let mut file = [*b"DIRC", version.to_be_bytes(), (rows.len() as u32).to_be_bytes()].concat();
+        file.extend([*b"DIRC", version.to_be_bytes(), (rows.len() as u32).to_be_bytes()].as_flattened());
         for row in rows {
             let start = file.len();
-            let stat = if row.unmodified { metadata(row.path)? } else { None }.unwrap_or_default();
-            let ([changed, modified], [user, group]) =
-                ([stat.changed.split(), stat.modified.split()], stat.owner);
-            let rest = [0, stat.inode as u32, row.mode, user, group, stat.size as u32];
-            file.extend(changed.into_iter().chain(modified).chain(rest).flat_map(u32::to_be_bytes));
+            let name = &row.path.as_bytes()[self.prefix.len().min(row.path.len())..];
+            while earlier.next_if(|(other, ..)| *other < name).is_some() {}
+            while rewritten.next_if(|other| *other < row.path).is_some() {}
+            let is_same = |(other, stat, id): &(&[u8], &[u8], &[u8])| {
+                *other == name
+                    && *id == row.id
+                    && stat[..4] != [0; 4]
+                    && stat[24..28] == row.mode.to_be_bytes()
+            };
+            match earlier.next_if(is_same).filter(|_| row.unmodified && rewritten.peek() != Some(&row.path)) {
+                Some((_, stat, _)) => file.extend(stat),
+                None => {
+                    let stat = if row.unmodified { metadata(row.path)? } else { None }.unwrap_or_default();
+                    file.extend(stat_fields(&stat, row.mode).as_flattened());
+                }
+            }
             file.extend(row.id);
-            let name = row.path.strip_prefix(self.prefix.as_slice()).unwrap_or(row.path);
             let flags = row.flags | name.len().min(0xfff) as u32;
             match flags >> 16 {
                 0 => file.extend((flags as u16).to_be_bytes()),

@@ -5,7 +5,7 @@ mod pack;
 
 pub use index::{IndexEntry, IndexRecipe, git_mode};
 pub(crate) use pack::write_pack;
-pub use pack::{pack_paths, zlib_stored};
+pub use pack::{PackWriter, pack_paths, zlib_stored};
 
 /// The `.git` folders that sync has placed, each with its final slash.
 pub fn git_folders(tree: &crate::tree::Tree) -> impl Iterator<Item = &[u8]> {

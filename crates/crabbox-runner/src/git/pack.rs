@@ -1,6 +1,6 @@
-//! Packs of blobs and their indexes, as described in gitformat-pack(5).
+//! Packs and their indexes, as described in gitformat-pack(5).
 //!
-//! Blobs are stored, not deflated: the runner's disk is cheaper than the user's time.
+//! Objects are stored, not deflated: the runner's disk is cheaper than the user's time.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -53,17 +53,59 @@ pub fn zlib_stored(bytes: &[u8]) -> Vec<u8> {
     out
 }
 
-struct PackFile {
-    file: File,
+pub struct PackWriter<W> {
+    file: W,
     buffer: Vec<u8>,
     flushed: u64,
     checksum: Sha1,
     /// The current object's CRC, which covers the buffer up to `summed`.
     crc: crc32fast::Hasher,
     summed: usize,
+    /// Each with its CRC and offset.
+    objects: Vec<(Digest, u32, u64)>,
 }
 
-impl PackFile {
+impl<W: Write> PackWriter<W> {
+    pub fn new(file: W, count: usize) -> Self {
+        let buffer = [*b"PACK", 2u32.to_be_bytes(), (count as u32).to_be_bytes()].concat();
+        let (checksum, crc, objects) = (Sha1::new(), crc32fast::Hasher::new(), Vec::with_capacity(count));
+        Self { file, summed: buffer.len(), buffer, flushed: 0, checksum, crc, objects }
+    }
+
+    /// Adds an object of one of the format's types. `fill` hands over its content in pieces.
+    pub fn add(
+        &mut self,
+        id: Digest,
+        kind: u8,
+        size: u64,
+        fill: impl FnOnce(&mut dyn FnMut(&[u8]) -> io::Result<()>) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let offset = self.flushed + self.buffer.len() as u64;
+        let (mut byte, mut rest) = (kind << 4 | (size & 15) as u8, size >> 4);
+        while rest > 0 {
+            self.buffer.push(byte | 0x80);
+            (byte, rest) = ((rest & 0x7f) as u8, rest >> 7);
+        }
+        self.buffer.push(byte);
+        let mut stream = Stored::begin(&mut self.buffer);
+        fill(&mut |piece| {
+            stream.write(piece, &mut self.buffer);
+            if self.buffer.len() < FLUSH_AT { Ok(()) } else { self.flush() }
+        })?;
+        stream.end(&mut self.buffer);
+        let crc = self.take_crc();
+        self.objects.push((id, crc, offset));
+        Ok(())
+    }
+
+    /// Returns the pack's index.
+    pub fn finish(mut self) -> io::Result<Vec<u8>> {
+        self.flush()?;
+        let checksum = self.checksum.finalize();
+        self.file.write_all(&checksum)?;
+        Ok(pack_index(self.objects, &checksum))
+    }
+
     fn sum(&mut self) {
         self.crc.update(&self.buffer[self.summed..]);
         self.summed = self.buffer.len();
@@ -92,10 +134,7 @@ pub(crate) fn write_pack(
     tree: &Tree,
     workspace: &mut Cursor,
 ) -> io::Result<Vec<u8>> {
-    let buffer = [*b"PACK", 2u32.to_be_bytes(), (paths.len() as u32).to_be_bytes()].concat();
-    let (checksum, crc) = (Sha1::new(), crc32fast::Hasher::new());
-    let mut pack = PackFile { file, summed: buffer.len(), buffer, flushed: 0, checksum, crc };
-    let mut objects = Vec::with_capacity(paths.len());
+    let mut pack = PackWriter::new(file, paths.len());
     for path in paths {
         let changed = || io::Error::other(format!("{path} changed on the runner during the sync"));
         let entry = tree.get(path).ok_or_else(changed)?;
@@ -103,28 +142,11 @@ pub(crate) fn write_pack(
         if metadata.size != entry.size || entry.stamp.is_some_and(|stamp| stamp != metadata.stamp()) {
             return Err(changed());
         }
-        let offset = pack.flushed + pack.buffer.len() as u64;
-        let (mut byte, mut rest) = (BLOB << 4 | (entry.size & 15) as u8, entry.size >> 4);
-        while rest > 0 {
-            pack.buffer.push(byte | 0x80);
-            (byte, rest) = ((rest & 0x7f) as u8, rest >> 7);
-        }
-        pack.buffer.push(byte);
-        let mut stream = Stored::begin(&mut pack.buffer);
-        let complete = workspace.read(&mut content, entry.size, |piece| {
-            stream.write(piece, &mut pack.buffer);
-            if pack.buffer.len() < FLUSH_AT { Ok(()) } else { pack.flush() }
+        pack.add(entry.digest, BLOB, entry.size, |write| {
+            workspace.read(&mut content, entry.size, write)?.then_some(()).ok_or_else(changed)
         })?;
-        if !complete {
-            return Err(changed());
-        }
-        stream.end(&mut pack.buffer);
-        objects.push((entry.digest, pack.take_crc(), offset));
     }
-    pack.flush()?;
-    let checksum = pack.checksum.finalize();
-    pack.file.write_all(&checksum)?;
-    Ok(pack_index(objects, &checksum))
+    pack.finish()
 }
 
 fn pack_index(mut objects: Vec<(Digest, u32, u64)>, pack_checksum: &[u8]) -> Vec<u8> {

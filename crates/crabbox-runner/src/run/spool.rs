@@ -108,7 +108,7 @@ impl Spool {
 
     /// Writes the events that the follower lacks, as they come, up to the last.
     pub fn feed(&self, follow: &Follow, output: &File, is_gone: &AtomicBool) -> io::Result<()> {
-        let mut output = BufWriter::with_capacity(GATHERED, output);
+        let (mut output, mut is_wide) = (BufWriter::with_capacity(GATHERED, output), false);
         let (mut next, mut input_told, mut is_greeted) = (follow.from, 0, false);
         if follow.role == Role::Canceller {
             next = wait(&self.has_news, locked(&self.state), |state| state.is_finished).end() - 1;
@@ -136,6 +136,7 @@ impl Spool {
             let is_done = state.is_finished && next == state.end();
             drop(state);
             notices.iter().try_for_each(|notice| frame::write(&mut output, notice))?;
+            frames.iter().for_each(|frame| crate::widen_pipe(output.get_ref(), frame.len(), &mut is_wide));
             frames.iter().try_for_each(|frame| output.write_all(frame))?;
             output.flush()?;
             if is_done {

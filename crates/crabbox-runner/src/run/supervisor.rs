@@ -251,7 +251,7 @@ impl Run {
             for (file, stream) in
                 [(stdout, Stream::Stdout)].into_iter().chain(stderr.map(|it| (it, Stream::Stderr)))
             {
-                scope.spawn(move || pump(file, exited, |bytes| self.spool.push(stream.frame(bytes))));
+                scope.spawn(move || pump(file, stream, exited, |frame| self.spool.push(frame)));
             }
             let status = wait(leader).unwrap_or(KILLED);
             let stopped = self.change(|state| state.leader.take().and(state.ending));

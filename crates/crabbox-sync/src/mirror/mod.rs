@@ -11,6 +11,7 @@ mod packs;
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::hash::Hash;
+use std::path::{Path, PathBuf};
 
 use bstr::{BStr, BString, ByteSlice};
 use crabbox_core::{Result, id};
@@ -20,8 +21,8 @@ use crabbox_runner::wire::Change;
 use gix_hash::ObjectId;
 use xxhash_rust::xxh3::Xxh3;
 
-use self::history::{History, Tips};
-use self::packs::Packs;
+use self::history::{Commit, History, Tips};
+use self::packs::{Held, Packs};
 use crate::git::{USER_ATTRIBUTES, parse_id, parse_ids};
 use crate::scan::{Repository, Scan};
 use crate::transfer::{Options, Transfer};
@@ -64,7 +65,7 @@ pub(crate) fn mirror(
         rebuilt |= mirror.update(transfer, options, rewritten)?;
     }
     if rebuilt {
-        packs::forget_unused(transfer);
+        packs::forget_unused(transfer, scan);
     }
     Ok(())
 }
@@ -118,10 +119,13 @@ impl Mirror<'_> {
         sent_refs.extend(tags);
 
         let mut packs = Packs::held(transfer, self.path("objects/pack/"), self.scan.rules.fingerprint());
-        let mut wanted =
-            objects::wanted(self.scan, self.repository, &history, &packs.objects, has_stand_ins)?;
+        let find = |earlier: Option<&_>| {
+            objects::wanted(self.scan, self.repository, &history, &packs.objects, has_stand_ins, earlier)
+        };
+        // The laptop's Git may have pruned the earlier commit by now.
+        let mut wanted = find(self.swap_head(transfer, &history).as_ref()).or_else(|_| find(None))?;
         wanted.objects.extend(
-            sent_refs.values().filter(|id| !commits.contains(*id)).map(|id| (*id, BString::default())),
+            sent_refs.values().filter(|id| !commits.contains(*id)).map(|id| (*id, Default::default())),
         );
         // With a digest that no repository has, what could not be done is tried again.
         digest[19] = (!wanted.warnings.is_empty()).into();
@@ -178,21 +182,35 @@ impl Mirror<'_> {
         Ok(true)
     }
 
+    fn note(&self, transfer: &Transfer, name: &str) -> PathBuf {
+        transfer.cache.join(format!("{name}-{}", id::fingerprint(&[&self.git_folder])))
+    }
+
+    /// Notes `HEAD`, and returns the one noted before. A new commit is told by its difference from that.
+    fn swap_head(&self, transfer: &Transfer, history: &History) -> Option<Commit> {
+        let note = self.note(transfer, "head");
+        let noted = parse_ids(&std::fs::read(&note).unwrap_or_default());
+        let head = history.commits.iter().find(|commit| Some(commit.id) == self.repository.refs.head)?;
+        replace(&note, &format!("{} {}", head.id, head.tree));
+        let [id, tree] = noted.ok()?[..] else { return None };
+        Some(Commit { id, tree, parents: Vec::new(), complete: true })
+    }
+
     /// Where history ends. Earlier packs stay, so their ends are noted here and stay too.
     fn shallow(
         &self,
         transfer: &Transfer,
         history: &History,
         sent: &HashSet<ObjectId>,
-        held: &HashSet<ObjectId>,
+        held: &Held,
     ) -> String {
-        let note = transfer.cache.join(format!("shallow-{}", id::fingerprint(&[&self.git_folder])));
+        let note = self.note(transfer, "shallow");
         let noted = std::fs::read(&note).unwrap_or_default();
         let mut ends: BTreeSet<_> = parse_ids(&noted).into_iter().flatten().collect();
         ends.retain(|id| held.contains(id) && !sent.contains(id));
         let lines: String = ends.union(&history.shallow).map(|id| format!("{id}\n")).collect();
         if lines.as_bytes() != noted {
-            _ = std::fs::write(note, &lines);
+            replace(&note, &lines);
         }
         lines
     }
@@ -236,6 +254,12 @@ impl Mirror<'_> {
         });
         Ok(tags.collect())
     }
+}
+
+/// A note that is lost only costs time. Writing over a file would have ext4 wait for the disk.
+fn replace(note: &Path, text: &str) {
+    _ = std::fs::remove_file(note);
+    _ = std::fs::write(note, text);
 }
 
 fn symbolic(target: &[u8]) -> Vec<u8> {

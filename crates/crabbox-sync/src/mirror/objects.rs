@@ -6,7 +6,8 @@ use bstr::{BString, ByteSlice};
 use crabbox_core::Result;
 use gix_hash::ObjectId;
 
-use super::history::History;
+use super::history::{Commit, History};
+use super::packs::{Held, Named};
 use crate::git::{Checkout, GITLINK, Object, RAW, TREE, parse_differences, parse_id, parse_listing};
 use crate::scan::{Repository, Scan, State};
 
@@ -15,8 +16,7 @@ const MOST_STAND_INS: usize = 1000;
 
 #[derive(Default)]
 pub(super) struct Wanted {
-    /// Each with a path that it has, which helps Git to find deltas.
-    pub objects: HashMap<ObjectId, BString>,
+    pub objects: Named,
     /// Blobs that stay behind, and need a stand-in.
     pub withheld: BTreeSet<ObjectId>,
     pub warnings: Vec<String>,
@@ -26,8 +26,8 @@ pub(super) struct Wanted {
 struct Sorter<'a> {
     scan: &'a Scan,
     repository: &'a Repository,
-    held: &'a HashSet<ObjectId>,
-    wanted: HashMap<ObjectId, BString>,
+    held: &'a Held,
+    wanted: Named,
     /// Blobs at paths that the index lacks. They travel unless Git ignores the path by now.
     former: BTreeSet<(BString, ObjectId)>,
     secret: HashSet<ObjectId>,
@@ -46,10 +46,10 @@ impl Sorter<'_> {
         }
         let full_path = self.repository.full_path(path);
         match self.repository.tracked.state(&full_path) {
-            _ if mode == TREE => _ = self.wanted.insert(id, path.into()),
+            _ if mode == TREE => _ = self.wanted.insert(id, (path.into(), false)),
             Some(State::Excluded) => _ = self.secret.insert(id),
             Some(State::Hidden) if !in_diff => self.unneeded.push(id),
-            Some(_) => _ = self.wanted.entry(id).or_insert_with(|| path.into()),
+            Some(_) => _ = self.wanted.entry(id).or_insert_with(|| (path.into(), true)),
             None if self.scan.rules.selects(&full_path, true) => _ = self.former.insert((path.into(), id)),
             None => _ = self.secret.insert(id),
         }
@@ -60,17 +60,18 @@ pub(super) fn wanted(
     scan: &Scan,
     repository: &Repository,
     history: &History,
-    held: &HashSet<ObjectId>,
+    held: &Held,
     has_stand_ins: bool,
+    earlier_head: Option<&Commit>,
 ) -> Result<Wanted> {
     let checkout = &repository.checkout;
     let (wanted, former, secret, unneeded, in_diffs) = Default::default();
     let mut sorter = Sorter { scan, repository, held, wanted, former, secret, unneeded, in_diffs };
-    sorter.wanted.extend(history.commits.iter().map(|commit| (commit.id, BString::default())));
+    sorter.wanted.extend(history.commits.iter().map(|commit| (commit.id, Default::default())));
 
     // One commit is held or listed whole. The others are told by their difference from a neighbour.
     let complete: HashMap<_, _> = history.commits.iter().filter(|c| c.complete).map(|c| (c.id, c)).collect();
-    let anchor = history.commits.iter().find(|commit| held.contains(&commit.tree));
+    let anchor = history.commits.iter().chain(earlier_head).find(|commit| held.contains(&commit.tree));
     if let Some(anchor) = anchor.or_else(|| complete.get(&repository.refs.head?).copied()) {
         if !held.contains(&anchor.tree) {
             let listing = checkout.git(["ls-tree", "-r", "-t", "-z", &anchor.tree.to_string()]).output()?;
@@ -83,7 +84,7 @@ pub(super) fn wanted(
         let may_lack_blobs =
             has_stand_ins || repository.tracked.entries().any(|(_, state)| matches!(state, State::Hidden));
         for commit in complete.values().filter(|commit| may_lack_blobs || !held.contains(&commit.tree)) {
-            sorter.wanted.insert(commit.tree, BString::default());
+            sorter.wanted.insert(commit.tree, Default::default());
             let parent = commit
                 .parents
                 .first()
@@ -93,8 +94,10 @@ pub(super) fn wanted(
             }
         }
         if !pairs.is_empty() {
-            let diffs =
+            let mut diffs =
                 checkout.git(["diff-tree", "--stdin", "--no-commit-id", "-r", "-t"].iter().chain(&RAW));
+            // It would read the index, and needs none.
+            diffs.command.env("GIT_INDEX_FILE", checkout.git_folder.join("no-index"));
             for difference in parse_differences(&diffs.input(pairs).output()?) {
                 let difference = difference?;
                 difference
@@ -108,7 +111,7 @@ pub(super) fn wanted(
     for staged in &repository.staged {
         staged.old.into_iter().chain(staged.new).for_each(|side| sorter.sort(&staged.path, side, true));
     }
-    for entry in &repository.tracked.index {
+    for entry in repository.tracked.index.iter().filter(|entry| !held.contains(&entry.id)) {
         sorter.sort(&entry.path[repository.prefix.len()..], Object { mode: entry.mode, id: entry.id }, false);
     }
 
@@ -119,7 +122,7 @@ pub(super) fn wanted(
     secret.extend(former.iter().filter(|(path, _)| ignored.contains(path)).map(|(_, id)| *id));
     secret.retain(|id| !wanted.contains_key(id));
     for (path, id) in former.into_iter().filter(|(_, id)| !secret.contains(id)) {
-        wanted.entry(id).or_insert(path);
+        wanted.entry(id).or_insert((path, true));
     }
     let mut warnings = Vec::new();
     let missing = fill_partial_clone(checkout, &wanted)?;
@@ -135,7 +138,7 @@ pub(super) fn wanted(
 }
 
 /// Fetches what a partial clone lacks in one go, as `git diff` would. Returns what is still missing.
-fn fill_partial_clone(checkout: &Checkout, wanted: &HashMap<ObjectId, BString>) -> Result<HashSet<ObjectId>> {
+fn fill_partial_clone(checkout: &Checkout, wanted: &Named) -> Result<HashSet<ObjectId>> {
     let Some(remote) = checkout.config.promisor() else { return Ok(HashSet::new()) };
     let lines =
         |ids: &mut dyn Iterator<Item = &ObjectId>| ids.map(|id| format!("{id}\n")).collect::<String>();

@@ -230,14 +230,16 @@ fn read_git<T>(
     use_index: impl FnOnce(Vec<Indexed>) -> Result<T>,
 ) -> Result<((Refs, Vec<Difference>), T)> {
     thread::scope(|scope| {
-        let git = scope.spawn(|| {
-            let refs = Refs::read(checkout)?;
-            let base = refs.head.unwrap_or(checkout.hash.empty_tree()).to_string();
-            let staged = checkout.git(["diff-index", "--cached"].iter().chain(&RAW).chain(&[&*base, "--"]));
-            Ok((refs, parse_differences(&staged.output()?).collect::<Result<_>>()?))
-        });
+        let staged_since = |base: &str| {
+            checkout.git(["diff-index", "--cached"].iter().chain(&RAW).chain(&[base, "--"])).output()
+        };
+        let (staged, refs) =
+            (scope.spawn(move || staged_since("HEAD")), scope.spawn(|| Refs::read(checkout)));
         let used = use_index(read_index(checkout, prefix)?)?;
-        Ok((join(git)?, used))
+        let (refs, staged) = (join(refs)?, join(staged));
+        let staged =
+            if refs.head.is_some() { staged } else { staged_since(&checkout.hash.empty_tree().to_string()) };
+        Ok(((refs, parse_differences(&staged?).collect::<Result<_>>()?), used))
     })
 }
 

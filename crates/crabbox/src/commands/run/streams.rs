@@ -61,7 +61,7 @@ pub fn relay(
     mut phases: Option<&mut Phases>,
     on_closed_output: impl Fn(),
 ) -> Result<Exit> {
-    let mut failure = None;
+    let (mut failure, mut is_wide) = (None, false);
     loop {
         let (stream, bytes) = match command.next(&|notice| notices.show(notice))? {
             Happening::Output(stream, bytes) => (stream, bytes),
@@ -80,6 +80,7 @@ pub fn relay(
             }
             Happening::Started | Happening::NeverStarted => continue,
         };
+        crabbox_runner::widen_pipe(stdout(), bytes.len(), &mut is_wide);
         phases.iter_mut().for_each(|phases| phases.read(stream as usize, bytes));
         let written =
             if stream == Stream::Stdout { ui.command_stdout(bytes) } else { ui.command_stderr(bytes) };
