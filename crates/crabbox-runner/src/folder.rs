@@ -31,6 +31,7 @@ pub enum Access {
 pub struct Cursor {
     root: OwnedFd,
     access: Access,
+    deepest: usize,
     /// The open folders, and where each one's name ends in `folder`.
     open: Vec<(usize, OwnedFd)>,
     folder: Vec<u8>,
@@ -40,7 +41,12 @@ pub struct Cursor {
 impl Cursor {
     pub fn new(root: &Path, access: Access) -> io::Result<Self> {
         let root = fs::open(root, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
-        Ok(Self { root, access, open: Vec::new(), folder: Vec::new(), buffer: Vec::new() })
+        Ok(Self { root, access, deepest: DEEPEST, open: Vec::new(), folder: Vec::new(), buffer: Vec::new() })
+    }
+
+    /// For a root that has a whole tree one folder down.
+    pub(crate) fn one_deeper(self) -> Self {
+        Self { deepest: DEEPEST + 1, ..self }
     }
 
     /// The folder that holds `path`, and the name in it.
@@ -53,7 +59,7 @@ impl Cursor {
             self.folder.truncate(self.open.last().map_or(0, |(end, _)| *end));
         }
         for step in folder[self.folder.len()..].split_inclusive(|&byte| byte == b'/') {
-            if self.open.len() == DEEPEST {
+            if self.open.len() == self.deepest {
                 return Err(io::Error::other(format!("it is more than {DEEPEST} folders deep")));
             }
             let next = open_folder(self.innermost(), checked(&step[..step.len() - 1])?, self.access)?;

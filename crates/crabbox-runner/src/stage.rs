@@ -49,7 +49,7 @@ struct Incoming {
 impl Stage {
     pub fn create(folder: &Path) -> io::Result<Self> {
         std::fs::create_dir(folder)?;
-        let cursor = Cursor::new(folder, Access::Create)?;
+        let cursor = Cursor::new(folder, Access::Create)?.one_deeper();
         Ok(Self {
             cursor,
             numbered: BTreeMap::new(),
