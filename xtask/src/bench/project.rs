@@ -41,8 +41,8 @@ impl Project {
             }
             world.write(path_of(number), text);
         }
-        // The threshold sends every blob straight into a pack, where a clone has them too.
-        world.sh("git -c core.bigFileThreshold=1 add -A; git commit -qm start; git repack -dq");
+        // Into a pack, where a clone has its objects too.
+        world.sh("git -c core.compression=1 add -A; git commit -qm start; git repack -adq --window=0");
         Self::new(world, program, format!("{files} files"))
     }
 
