@@ -249,6 +249,11 @@ impl Following {
                 Ok(Reply::NeverStarted { boot }) if self.unstarted_on == Some(boot) => {
                     return Ok(Happening::NeverStarted);
                 }
+                Ok(Reply::NeverStarted { .. }) if self.follow.role != Role::Driver => {
+                    return Err(
+                        ErrorKind::NotFound.error("that run has not started, or the runner has forgotten it")
+                    );
+                }
                 Ok(Reply::NeverStarted { .. }) => {
                     return Err(
                         ErrorKind::RunnerGone.error("runner gone: the runner has no trace of this run")

@@ -1,5 +1,6 @@
 //! What a client and the link say to each other. Both are the same program.
 
+use std::ffi::OsString;
 use std::time::Duration;
 
 use bstr::BString;
@@ -28,7 +29,11 @@ pub enum Task {
         start: Option<Start>,
     },
     /// Brings back what the run has changed.
-    Pull(Rules),
+    Pull {
+        rules: Rules,
+        /// Where the files go that it replaces and that Git has no copy of.
+        backups: OsString,
+    },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -22,7 +22,7 @@ use crate::launch::Place;
 
 /// The first argument of `crabbox` as the link. Its input is the socket, which the second names for `ps`.
 pub const LINK_ARGUMENT: &str = "background-link";
-/// How long after a job the memory that it took is handed back.
+/// How long after a job the memory that it took is handed back, and the checkout is looked over.
 const SETTLING: Duration = Duration::from_secs(1);
 
 /// Follows the link's identity, which is a frame of its own so that any version can read it.
@@ -77,6 +77,9 @@ pub fn serve() -> io::Result<()> {
     let (mut identity, mut keeper, mut idle_timeout) = (None, None, Duration::ZERO);
     loop {
         if !has_client(SETTLING)? {
+            keeper
+                .iter_mut()
+                .for_each(|keeper: &mut Keeper| keeper.audit(|| has_client(Duration::ZERO).unwrap_or(true)));
             release_memory();
             if !has_client(idle_timeout.saturating_sub(SETTLING))? {
                 return Ok(());

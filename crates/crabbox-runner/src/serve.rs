@@ -5,6 +5,7 @@ use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::process::{self, ExitCode};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, mpsc};
 use std::thread;
 use std::time::Duration;
@@ -18,6 +19,7 @@ use crate::frame::{self, garbled};
 use crate::lock::{EVICTION, Lock};
 use crate::run::{self, Order, RunFiles, Spare};
 use crate::stamp::Metadata;
+use crate::watch::ALWAYS_AUDITED;
 use crate::wire::{self, Open, Reply, Request, Streams};
 use crate::workspace::Workspace;
 use crate::{locked, strays};
@@ -26,6 +28,8 @@ const LOCK_POLL: Duration = Duration::from_millis(10);
 
 /// Held while the workspace is between two trees.
 static COMMITTING: Mutex<()> = Mutex::new(());
+/// Whether the next turn has been asked for.
+static IS_WANTED: AtomicBool = AtomicBool::new(false);
 
 enum Wake {
     Request(Request),
@@ -93,6 +97,7 @@ impl Server {
                     Ok(Request::Ping) => {}
                     Ok(request) => {
                         is_feedback = matches!(request, Request::Run(_));
+                        IS_WANTED.fetch_or(matches!(request, Request::Open(_)), Relaxed);
                         _ = requests.send(Wake::Request(request));
                     }
                     Err(_) => {
@@ -134,6 +139,7 @@ impl Server {
         loop {
             match self.next_request()? {
                 Request::Open(open) => {
+                    IS_WANTED.store(false, Relaxed);
                     let workspace = match kept.take().filter(|workspace| workspace.name == open.name) {
                         Some(workspace) => Ok(workspace),
                         None => Workspace::new(&open.name),
@@ -145,6 +151,9 @@ impl Server {
                     self.send(&Reply::Idle(damaged));
                     if open.stays && self.spare.is_none() {
                         self.spare = Spare::spawn(Streams::Pipes).ok();
+                    }
+                    if workspace.tree().iter().len() > ALWAYS_AUDITED {
+                        workspace.audit(|| IS_WANTED.load(Relaxed));
                     }
                 }
                 Request::Follow(follow) => {
@@ -193,7 +202,7 @@ impl Server {
             self.spare.take().into_iter().for_each(Spare::dismiss);
         }
         let mut spare = open.streams.map(|streams| self.spare_for(streams)).transpose()?;
-        let mut opened = workspace.open(open.check, open.stays).map_err(sync_error)?;
+        let mut opened = workspace.open(open).map_err(sync_error)?;
         let assumed = open.assumed.filter(|_| !was_queued);
         opened.is_as_assumed =
             assumed == Some(opened.tree) && opened.damaged.is_empty() && !opened.interrupted;

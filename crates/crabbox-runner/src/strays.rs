@@ -8,7 +8,7 @@ use bstr::BString;
 use crate::folder::{Access, Cursor, metadata_in, names_in, unless_missing};
 use crate::frame;
 use crate::stamp::Time;
-use crate::tree::{Entry, Kind, Tree};
+use crate::tree::{Entry, Kind, Tree, ancestors};
 use crate::wire::Reply;
 
 /// The files that are not synced and have changed `since`, and the folders that hold nothing synced.
@@ -17,6 +17,12 @@ use crate::wire::Reply;
 pub(crate) fn browse(root: &Path, tree: &Tree, since: Time, mut pending: Vec<BString>) -> io::Result<Reply> {
     let (mut cursor, mut files, mut folders) = (Cursor::new(root, Access::Read)?, Vec::new(), Vec::new());
     while let Some(prefix) = pending.pop() {
+        // What is in a folder that was moved keeps its own times.
+        let is_moved = |folder: &[u8]| {
+            let metadata = cursor.metadata(folder).ok().flatten().unwrap_or_default();
+            metadata.changed >= since && (metadata.modified < since || !tree.has_below(folder))
+        };
+        let since = if ancestors(&prefix).any(is_moved) { Time::default() } else { since };
         let Some((folder, _)) = unless_missing(cursor.locate(&[&prefix[..], b"x"].concat()))? else {
             continue;
         };

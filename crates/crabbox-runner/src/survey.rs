@@ -12,7 +12,7 @@ use crate::folder::{Access, Cursor};
 use crate::parallel;
 use crate::stamp::{Metadata, Time};
 use crate::tree::{Entry, Kind, Tree, ancestors, split_name};
-use crate::watch::Watcher;
+use crate::watch::{ALWAYS_AUDITED, Watcher};
 
 #[derive(Default)]
 pub(crate) struct Surveyor {
@@ -35,6 +35,18 @@ impl Surveyor {
         }
     }
 
+    /// Has the next survey look at the files that have changed with no event.
+    pub fn audit(&mut self, root: &Path, tree: &Tree, should_stop: impl Fn() -> bool) {
+        let (Some(_), Ok(mut cursor)) = (&self.watcher, Cursor::new(root, Access::Read)) else { return };
+        for (path, entry) in
+            tree.iter().filter(|(_, entry)| entry.kind == Kind::File).take_while(|_| !should_stop())
+        {
+            if cursor.metadata(path).ok().flatten().map(|metadata| metadata.stamp()) != entry.stamp {
+                self.placed.insert(path.into());
+            }
+        }
+    }
+
     /// The entries that no longer describe what is on disk, each with its correction.
     pub fn survey(
         &mut self,
@@ -43,6 +55,9 @@ impl Surveyor {
         trust_stamps: bool,
         should_watch: bool,
     ) -> io::Result<Vec<(BString, Entry)>> {
+        if tree.iter().len() <= ALWAYS_AUDITED {
+            self.audit(root, tree, || false);
+        }
         let changed = self.watcher.as_ref().filter(|_| trust_stamps).and_then(Watcher::take);
         let is_partial = changed.is_some();
         let mut suspects: Vec<_> = match changed {

@@ -22,6 +22,10 @@ const MOST_CHANGES: usize = 100_000;
 /// Gathers a burst into few reads. The kernel's queue holds far more than this time can bring.
 const PAUSE: Duration = Duration::from_millis(5);
 
+/// A hard link that is made from an unwatched folder causes no event here, and nor do writes through it.
+/// Up to this many files are looked at for each run anyway. More are looked at between runs.
+pub const ALWAYS_AUDITED: usize = 4096;
+
 pub struct Watcher {
     shared: Arc<Shared>,
     root: PathBuf,

@@ -202,6 +202,8 @@ pub struct Opened {
     /// The paths that have changed since. They now count as `Kind::Unknown`.
     pub damaged: Vec<BString>,
     pub interrupted: bool,
+    /// The run that had the workspace last.
+    pub previous_run: String,
     /// If something was assumed and this is false, the helper is waiting for `Retry`.
     pub is_as_assumed: bool,
     /// Differs after a restart of the runner.

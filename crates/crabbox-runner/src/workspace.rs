@@ -22,7 +22,7 @@ use crate::stage::{Stage, at};
 use crate::stamp::{Time, boot};
 use crate::survey::Surveyor;
 use crate::tree::{Entry, Kind, Tree, TreeId, ancestors};
-use crate::wire::{Check, Opened, take_change};
+use crate::wire::{Check, Open, Opened, take_change};
 use crate::{git, parallel};
 
 pub(crate) struct Workspace {
@@ -78,7 +78,12 @@ impl Workspace {
     }
 
     /// With the lock held, finds what has changed since the last sync.
-    pub fn open(&mut self, check: Check, stays: bool) -> io::Result<Opened> {
+    pub fn open(&mut self, &Open { check, stays, ref run_id, .. }: &Open) -> io::Result<Opened> {
+        let previous_run = fs::read_to_string(self.state.join("began")).unwrap_or_default().trim().into();
+        // Ids have one length, so nothing need be cut off. That would have ext4 wait for the disk.
+        let began =
+            fs::File::options().create(true).write(true).truncate(false).open(self.state.join("began"));
+        _ = began.and_then(|mut file| file.write_all(format!("{run_id}\n").as_bytes()));
         for leftover in ["stage", "trash", "plain"] {
             remove_path(&self.state.join(leftover))?;
         }
@@ -98,7 +103,15 @@ impl Workspace {
             self.ledger.save(Condition { boot: self.boot, ..before })?;
         }
         let (workdir, interrupted) = (self.root.as_os_str().as_bytes().into(), before.interrupted);
-        Ok(Opened { workdir, tree, damaged, interrupted, is_as_assumed: false, boot: self.boot })
+        Ok(Opened {
+            workdir,
+            previous_run,
+            tree,
+            damaged,
+            interrupted,
+            is_as_assumed: false,
+            boot: self.boot,
+        })
     }
 
     /// Between turns, finds what the command has changed, so that the next turn can repair it unasked.
@@ -106,6 +119,11 @@ impl Workspace {
         // Whatever stands in the way here, the next turn puts right or reports.
         let is_possible = self.ledger.condition().boot == self.boot && !self.root.is_symlink();
         is_possible.then(|| self.survey(true, true).ok()).flatten().unwrap_or_default()
+    }
+
+    /// Between turns, looks for what no event told of, until `should_stop`.
+    pub fn audit(&mut self, should_stop: impl Fn() -> bool) {
+        self.surveyor.audit(&self.root, self.ledger.tree(), should_stop);
     }
 
     /// Corrects the ledger, and returns the paths that it no longer vouches for.

@@ -7,9 +7,12 @@ use std::io::{self, Read};
 use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::OsStrExt;
 
+use std::path::Path;
+
 use bstr::{BStr, BString, ByteSlice};
 use crabbox_core::{Context, ErrorKind, Result};
 use crabbox_runner::folder::{Access, Cursor};
+use crabbox_runner::frame;
 use crabbox_runner::tree::{Entry, Kind, ancestors, split_name};
 use gix_validate::path::component;
 use rustix::fs::{self, AtFlags, Mode, OFlags};
@@ -74,23 +77,35 @@ impl Scan {
 
     /// Makes `path` what the runner has, if it is still what was `synced`. `None` if nothing was to do.
     ///
-    /// `content` is read to its end either way, and then `is_whole` says whether it can be used.
+    /// `content` is read to its end either way, with the frame that says whether it was whole.
     pub fn pull<R: Read>(
         &self,
         path: &BStr,
         synced: Option<&Entry>,
         theirs: &Entry,
         content: &mut R,
-        is_whole: impl FnOnce(&mut R) -> io::Result<bool>,
+        backups: &Path,
     ) -> Result<Option<Pulled>> {
         let cannot = || format!("pull {path}");
-        let mut cursor = self.cursor()?;
+        let (mut cursor, is_whole) = (self.cursor()?, |content: &mut R| frame::read::<bool>(content));
+        let back_up = |ours: &Entry| {
+            let indexed = self.repositories[self.owner(path)].tracked.get(path);
+            if ours.kind != Kind::File || indexed.is_some_and(|(entry, _)| entry.id.as_bytes() == ours.digest)
+            {
+                return Ok(());
+            }
+            let [from, to] = [&self.root, backups].map(|folder| folder.join(OsStr::from_bytes(path)));
+            std::fs::create_dir_all(to.parent().unwrap_or(backups))
+                .and_then(|()| std::fs::copy(from, to))
+                .map(drop)
+        };
         if theirs.kind == Kind::Unknown {
             let ours = describe(&mut cursor, path).context(ErrorKind::Sync, cannot)?;
             return match (ours, synced) {
-                (Some(ours), Some(synced)) if ours == unstamped(synced) => {
-                    remove(&mut cursor, path).context(ErrorKind::Sync, cannot).map(|()| Some(Pulled::Removed))
-                }
+                (Some(ours), Some(synced)) if ours == unstamped(synced) => back_up(&ours)
+                    .and_then(|()| remove(&mut cursor, path))
+                    .context(ErrorKind::Sync, cannot)
+                    .map(|()| Some(Pulled::Removed)),
                 (Some(_), Some(_)) => Ok(Some(Pulled::Kept)),
                 _ => Ok(None),
             };
@@ -106,7 +121,7 @@ impl Scan {
             }
             located => located.context(ErrorKind::Sync, cannot)?.0,
         };
-        let replace = || {
+        let mut replace = || {
             write_draft(folder, &draft, theirs, content)?;
             if !is_whole(content)? {
                 return Err(io::Error::other("it is still being written on the runner"));
@@ -118,6 +133,7 @@ impl Scan {
                 _ if ours == new || new == synced.map(unstamped) => None,
                 _ if ours != synced.map(unstamped) => Some(Pulled::Kept),
                 _ => {
+                    ours.iter().try_for_each(back_up)?;
                     fs::renameat(folder, &draft, folder, split_name(path).1)?;
                     Some(if ours.is_some() { Pulled::Modified } else { Pulled::Added })
                 }

@@ -109,6 +109,8 @@ pub struct Rules {
     reserved: Vec<Rule>,
     built_in: Vec<Rule>,
     excludes: Vec<Rule>,
+    /// How many of those are not the ignore file's.
+    given: usize,
     includes: Vec<Rule>,
 }
 
@@ -118,32 +120,32 @@ impl Rules {
     /// `own_folders` are where Crabbox keeps state. They never sync, even from inside the checkout.
     pub fn load(
         root: &Path,
-        mut excludes: Vec<Rule>,
+        excludes: Vec<Rule>,
         includes: Vec<Rule>,
         own_folders: &[&Path],
     ) -> Result<Self> {
+        let inside = own_folders.iter().filter_map(|folder| folder.strip_prefix(root).ok()?.to_str());
+        let reserved =
+            RESERVED.into_iter().chain(inside).map(|path| Rule::new(path, "reserved for Crabbox")).collect();
+        let built_in = BUILT_IN.split_whitespace().map(|pattern| Rule::new(pattern, "built in")).collect();
+        Self { reserved, built_in, given: excludes.len(), excludes, includes }.with_ignore_file(root)
+    }
+
+    /// The same, with the ignore file as it is now.
+    pub fn with_ignore_file(mut self, root: &Path) -> Result<Self> {
         let file = root.join(IGNORE_FILE);
         let text = unless_missing(std::fs::read_to_string(&file))
             .context(ErrorKind::Usage, || format!("read {}", file.display()))
             .map_err(|error| error.hint("it must be a readable UTF-8 file"))?
             .unwrap_or_default();
+        self.excludes.truncate(self.given);
         for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines().map(str::trim)) {
             if !line.is_empty() && (!line.starts_with('#') || line.contains('\r')) {
-                excludes.push(Rule::new(line, format!("{IGNORE_FILE}:{number}")));
+                self.excludes.push(Rule::new(line, format!("{IGNORE_FILE}:{number}")));
             }
         }
-        excludes.iter().chain(&includes).try_for_each(Rule::check)?;
-        let inside = own_folders.iter().filter_map(|folder| folder.strip_prefix(root).ok()?.to_str());
-        Ok(Self {
-            reserved: RESERVED
-                .into_iter()
-                .chain(inside)
-                .map(|path| Rule::new(path, "reserved for Crabbox"))
-                .collect(),
-            built_in: BUILT_IN.split_whitespace().map(|pattern| Rule::new(pattern, "built in")).collect(),
-            excludes,
-            includes,
-        })
+        self.excludes.iter().chain(&self.includes).try_for_each(Rule::check)?;
+        Ok(self)
     }
 
     pub(crate) fn decide(&self, path: &[u8], tracked: bool) -> Decision<'_> {

@@ -56,6 +56,11 @@ impl Runs {
             .map_err(|error| error.hint("set XDG_STATE_HOME to a folder that you can write"))
     }
 
+    /// The folder for the files that a run's pull replaces.
+    pub fn backups(&self, run_id: &str) -> PathBuf {
+        self.0.join(format!("{run_id}.replaced"))
+    }
+
     /// For a run that never started.
     pub fn forget(&self, run_id: &str) {
         _ = fs::remove_file(self.file(run_id));
@@ -80,7 +85,7 @@ impl Runs {
         for entry in entries.into_iter().flatten().flatten() {
             let age = entry.metadata().and_then(|it| it.modified()).ok().and_then(|time| time.elapsed().ok());
             if age.is_some_and(|age| age > KEPT_FOR) {
-                _ = fs::remove_file(entry.path());
+                _ = fs::remove_file(entry.path()).or_else(|_| fs::remove_dir_all(entry.path()));
             }
         }
     }

@@ -11,7 +11,7 @@ use bstr::BString;
 use crabbox_core::{ErrorKind, Result};
 use crabbox_runner::frame;
 use crabbox_runner::parallel::join;
-use crabbox_runner::wire::{Check, Open, Reply, Request};
+use crabbox_runner::wire::{Check, Open, Opened, Reply, Request};
 use crabbox_sync::{Checkout, Options, Rules, Scan};
 
 use crate::job::{Job, Notice, Task};
@@ -61,7 +61,7 @@ impl Keeper {
             Task::Run { sync, upload, start } => {
                 self.run(&mut turn, is_assuming, sync.as_deref(), upload.as_ref(), start.as_ref())?;
             }
-            Task::Pull(_) => self.pull(&mut turn)?,
+            Task::Pull { backups, .. } => self.pull(&mut turn, backups.as_ref())?,
         }
         (self.session, self.record) = (Some(turn.session), Some(turn.record));
         Ok(())
@@ -71,7 +71,7 @@ impl Keeper {
     fn begin<'a>(&mut self, job: &'a Job, owner: &str, caller: &'a Caller) -> Result<(Turn<'a>, bool)> {
         let (sync, start) = match &job.task {
             Task::Run { sync, start, .. } => (sync.as_deref(), start.as_ref()),
-            Task::Pull(_) => (None, None),
+            Task::Pull { .. } => (None, None),
         };
         let check = match (&job.task, sync) {
             (Task::Run { .. }, None) => Check::Nothing,
@@ -147,16 +147,18 @@ impl Keeper {
         let (rules, sync): (&Rules, _) = match &job.task {
             Task::Run { sync: None, .. } => return Ok(()),
             Task::Run { sync: Some(sync), .. } => (&sync.rules, Some(sync)),
-            Task::Pull(rules) => (rules, None),
+            Task::Pull { rules, .. } => (rules, None),
         };
         caller.notify(Notice::Step("reading the checkout".into()));
-        let earlier = self.scan.take();
+        // The ignore file may have changed while the job waited.
+        let (rules, earlier) =
+            (rules.clone().with_ignore_file(self.place.checkout.as_ref())?, self.scan.take());
         let scan = self.scan.insert(match (earlier, checkout) {
-            (Some(scan), _) => scan.refresh(rules.clone())?,
+            (Some(scan), _) => scan.refresh(rules)?,
             (None, checkout) => {
                 let checkout =
                     checkout.map_or_else(|| Checkout::find(Path::new(&self.place.checkout)), Ok)?;
-                (if self.stays { Scan::watched } else { Scan::new })(&checkout, rules.clone())?
+                (if self.stays { Scan::watched } else { Scan::new })(&checkout, rules)?
             }
         });
         if let Some(reason) = scan.unwatched() {
@@ -168,8 +170,8 @@ impl Keeper {
         Ok(())
     }
 
-    /// Waits for the workspace and learns what it holds. Returns whether its last sync was interrupted.
-    fn await_workspace(&mut self, turn: &mut Turn) -> Result<bool> {
+    /// Waits for the workspace and learns what it holds.
+    fn await_workspace(&mut self, turn: &mut Turn) -> Result<Opened> {
         let Turn { job, caller, session, record } = turn;
         caller.notify(Notice::Step("checking the workspace".into()));
         let (opened, was_queued) = session.opened(job, &|notice| caller.notify(notice))?;
@@ -177,8 +179,13 @@ impl Keeper {
             self.look(job, None, caller)?;
         }
         record.learn(&self.place, session, &opened)?;
-        (self.last.workdir, self.last.boot) = (opened.workdir, opened.boot);
-        Ok(opened.interrupted)
+        (self.last.workdir, self.last.boot) = (opened.workdir.clone(), opened.boot);
+        Ok(opened)
+    }
+
+    /// Between jobs, looks for what no event told of, until `should_stop`.
+    pub fn audit(&mut self, should_stop: impl Fn() -> bool) {
+        self.scan.iter_mut().for_each(|scan| scan.audit(&should_stop));
     }
 
     /// After a turn, hears what the command has changed. A session that fails at that is not kept.

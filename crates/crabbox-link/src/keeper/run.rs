@@ -31,7 +31,7 @@ impl Keeper {
             return Err(error.hint("run in the foreground, or give crabbox a helper for this runner"));
         }
         let is_committing = loop {
-            let was_interrupted = !is_assuming && self.await_workspace(turn)?;
+            let was_interrupted = !is_assuming && self.await_workspace(turn)?.interrupted;
             if was_interrupted && sync.is_none() {
                 let error = ErrorKind::Sync.error("the last sync to this workspace was interrupted");
                 return Err(error.hint("run once without --no-sync"));

@@ -38,8 +38,8 @@ end_marked_run() {
   rm -f "$state/running"
 }
 
-# open_workspace survey|skip [command]
-# Prints the token and the ledger's size, the workspace's path, and the paths that have changed.
+# open_workspace survey|skip RUN_ID
+# Prints the token, the ledger's size and the last run, the workspace's path, and the paths that have changed.
 open_workspace() {
   end_marked_run || :
   erase "$state/stage" || :
@@ -47,12 +47,14 @@ open_workspace() {
   is_folder "$root" || { erase "$root" && mkdir "$root"; }
   unlock_folder "$root"
   cd "$root" || return
-  [ -z "$2" ] || echo >"$state/began" || :
+  previous=
+  [ ! -f "$state/began" ] || read -r previous <"$state/began" || :
+  [ "$previous" = "$2" ] || echo "$2" >"$state/began" || :
   token=none size=0
   [ ! -f "$state/ledger" ] || size=$(wc -c <"$state/ledger")
   [ ! -f "$state/plain/token" ] || read -r token <"$state/plain/token" || token=none
   [ -f "$state/plain/seen" ] || token=none
-  printf '%s %s\0%s\0' "$token" "$size" "$root"
+  printf '%s %s\0%s\0%s\0' "$token" "$size" "$previous" "$root"
   [ "$1" = survey ] && [ "$token" != none ] || return 0
   sed 's/^[^|]*|//' "$state/plain/seen" | look |
     awk 'seen { if (!($0 in now)) print substr($0, index($0, "|") + 1); next } { now[$0] }' - seen=1 "$state/plain/seen"
@@ -108,11 +110,14 @@ tidy_git() {
   for name; do erase "$folder/$name"; done
 }
 
-# The files that have changed since the last command's sync. Not every find can go by the change time.
+# Every file, then an empty name, and what has changed since the last command's sync.
+# Not every find can go by the change time.
 list_fresh() {
   cd "$root" && newer=-cnewer || return
   find . -prune -cnewer . >/dev/null 2>&1 || newer=-newer
-  find . -name .git -prune -o ! -type d "$newer" "$state/began" -print0 2>/dev/null || :
+  find . -name .git -prune -o ! -type d -print0 2>/dev/null || :
+  printf '\0'
+  find . -name .git -prune -o "$newer" "$state/began" -print0 2>/dev/null || :
 }
 
 # show FOLDER NAME: a line with a file's permissions or `link`, and then its content.

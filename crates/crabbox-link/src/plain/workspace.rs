@@ -10,7 +10,7 @@ use crabbox_core::{Context, ErrorKind, Result, shell};
 use crabbox_runner::frame;
 use crabbox_runner::git::{IndexRecipe, LEFTOVERS, git_folders};
 use crabbox_runner::ledger::{self, Condition, Ledger};
-use crabbox_runner::tree::{Digester, Entry, Kind, Tree, TreeId, split_name};
+use crabbox_runner::tree::{Digester, Entry, Kind, Tree, TreeId, ancestors, split_name};
 use crabbox_runner::wire::{Change, Check, Open, Opened, Reply, take_change};
 use tar::EntryType;
 
@@ -73,9 +73,9 @@ pub(super) fn fetch(control: &mut Control, path: &[u8]) -> Result<Vec<u8>> {
 impl<'a> Workspace<'a> {
     pub fn open(control: &mut Control, place: &'a Place, open: &'a Open) -> Result<(Self, Opened)> {
         let survey = if open.check == Check::Stamps { "survey" } else { "skip" };
-        let answer =
-            control.ask(&shell::call("open_workspace", [survey, open.streams.map_or("", |_| "command")]))?;
-        let &[state, workdir, changed] = &answer.splitn_str(3, "\0").collect::<Vec<_>>()[..] else {
+        let answer = control.ask(&shell::call("open_workspace", [survey, &open.run_id]))?;
+        let &[state, previous_run, workdir, changed] = &answer.splitn_str(4, "\0").collect::<Vec<_>>()[..]
+        else {
             return Err(out_of_turn());
         };
         let state = state.to_str_lossy();
@@ -117,15 +117,26 @@ impl<'a> Workspace<'a> {
         let (archive, incoming, edits, indexes) = Default::default();
         let workspace =
             Self { place, open, tree, outdated, rewrites_ledger, archive, incoming, edits, indexes };
-        let (workdir, is_as_assumed, boot) = (workdir.into(), false, 0);
-        Ok((workspace, Opened { workdir, tree: before, damaged, interrupted, is_as_assumed, boot }))
+        let (workdir, previous_run, is_as_assumed, boot) =
+            (workdir.into(), previous_run.to_str_lossy().into(), false, 0);
+        Ok((
+            workspace,
+            Opened { workdir, previous_run, tree: before, damaged, interrupted, is_as_assumed, boot },
+        ))
     }
 
     /// Lists every folder at once, as a round trip here costs more than the walk.
     pub fn strays(&self, control: &mut Control) -> Result<Reply> {
         let listing = control.ask(b"list_fresh")?;
-        let paths = listing.split_str("\0").filter_map(|path| path.strip_prefix(b"./"));
-        let files = paths.filter(|path| self.tree.get(path).is_none()).map(BString::from).collect();
+        let mut paths = listing.split_str("\0").map(|path| path.strip_prefix(b"./"));
+        let all: Vec<_> = paths.by_ref().map_while(|path| path).collect();
+        let fresh: BTreeSet<_> = paths.flatten().collect();
+        // What is in a folder that was moved keeps its own times.
+        let is_moved = |folder: &[u8]| fresh.contains(folder) && !self.tree.has_below(folder);
+        let is_new = |path: &&[u8]| {
+            self.tree.get(path).is_none() && (fresh.contains(path) || ancestors(path).any(is_moved))
+        };
+        let files = all.into_iter().filter(is_new).map(BString::from).collect();
         Ok(Reply::Strays { files, folders: Vec::new() })
     }
 

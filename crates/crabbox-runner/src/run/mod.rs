@@ -16,6 +16,7 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
+use std::time::{Duration, SystemTime};
 
 use crabbox_core::{ErrorKind, Result};
 use serde::{Deserialize, Serialize};
@@ -31,6 +32,8 @@ use crate::wire::{Follow, Reply, Role, Start, Streams};
 
 /// The helper's argument that makes it a supervisor.
 pub(crate) const SUPERVISE: &str = "supervise";
+/// Login files can read anything, so a shell that has waited for longer than this is not used.
+const SHELF_LIFE: Duration = Duration::from_secs(60);
 
 /// Comes with the workspace's lock and the stream to the laptop.
 #[derive(Serialize, Deserialize)]
@@ -47,6 +50,7 @@ pub(crate) struct Spare {
     process: Child,
     socket: UnixStream,
     made_for: (Streams, u64),
+    made_at: SystemTime,
 }
 
 impl Spare {
@@ -59,13 +63,17 @@ impl Spare {
         command.arg0(&program).arg(SUPERVISE);
         command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
         frame::write(&socket, &streams)?;
-        Ok(Self { process: detach(&mut command).spawn()?, socket, made_for })
+        Ok(Self { process: detach(&mut command).spawn()?, socket, made_for, made_at: SystemTime::now() })
     }
 
     /// The spare if its shell is what a new one would be, and else a new one.
     pub fn renew(spare: Option<Self>, streams: Streams) -> io::Result<Self> {
         let Some(mut spare) = spare else { return Self::spawn(streams) };
-        if spare.made_for == (streams, login::files_stamp()) && spare.process.try_wait()?.is_none() {
+        let is_recent = spare.made_at.elapsed().is_ok_and(|age| age < SHELF_LIFE);
+        if is_recent
+            && spare.made_for == (streams, login::files_stamp())
+            && spare.process.try_wait()?.is_none()
+        {
             return Ok(spare);
         }
         spare.dismiss();
@@ -101,7 +109,7 @@ pub(crate) fn follow(follow: &Follow, output: &File) -> Result<Option<UnixStream
         return Ok(Some(socket));
     }
     // Once this mark is there, a start that is still on its way is refused.
-    if follow.role == Role::Driver {
+    if follow.role != Role::Viewer {
         _ = files.mark(RunFiles::VOID);
     }
     let family = files.family();

@@ -77,7 +77,10 @@ pub(crate) fn supervise() -> io::Result<()> {
         let listener = UnixListener::bind(&files.socket);
         if let Err(cause) = files.mark(&family) {
             _ = fs::remove_file(&files.socket);
-            let error = ErrorKind::Workspace.error(format!("cannot record the run on the runner: {cause}"));
+            let error = ErrorKind::Workspace.error(match cause.kind() {
+                io::ErrorKind::AlreadyExists => "the run was canceled before it started".into(),
+                _ => format!("cannot record the run on the runner: {cause}"),
+            });
             _ = frame::write(&output, &Reply::Failed(error));
             return None;
         }

@@ -127,7 +127,8 @@ impl Checkout {
         named.chain(common).chain(users).chain(others).collect::<BTreeSet<_>>().into_iter()
     }
 
-    /// The paths that Git's ignore rules match, tracked or not.
+    /// The paths that Git's ignore rules match, tracked or not. One with a final slash is a folder
+    /// that need not exist, and is left out if the rule may be for its content alone.
     pub(crate) fn ignored<'a>(&self, paths: impl Iterator<Item = &'a [u8]>) -> Result<HashSet<BString>> {
         let mut links = HashMap::new();
         // Git refuses a path that leads through a link, so the link answers for it.
@@ -141,10 +142,15 @@ impl Checkout {
         if paths.is_empty() {
             return Ok(HashSet::new());
         }
-        let asked = self.git(["check-ignore", "-z", "--no-index", "--stdin"]);
+        let asked = self.git(["check-ignore", "-z", "--verbose", "--no-index", "--stdin"]);
         let answer =
             asked.input(nul_separated(paths.iter().map(|(_, question)| question.as_slice()))).answer()?;
-        let matched: HashSet<_> = records(&answer).collect();
+        let fields: Vec<_> = records(&answer).collect();
+        let ignores = |[_, _, rule, path]: &&[&[u8]; 4]| {
+            !(rule.starts_with(b"!") || path.ends_with(b"/") && rule.ends_with(b"*"))
+        };
+        let matched: HashSet<_> =
+            fields.as_chunks().0.iter().filter(ignores).map(|[.., path]| *path).collect();
         Ok(paths
             .iter()
             .filter(|(_, question)| matched.contains(question.as_slice()))

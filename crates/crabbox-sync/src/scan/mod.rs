@@ -4,7 +4,7 @@ mod explore;
 mod refresh;
 mod repository;
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -34,6 +34,8 @@ pub struct Scan {
     /// Each repository's position, by its prefix.
     owners: BTreeMap<BString, usize>,
     watch: Watch,
+    /// Paths that have changed with no event.
+    overlooked: BTreeSet<BString>,
     /// Git's settings and ignore files that are not in the checkout.
     settings: Witnesses,
 }
@@ -60,9 +62,17 @@ impl Scan {
     }
 
     fn with(checkout: &Checkout, rules: Rules, watch: Watch) -> Result<Self> {
-        let (repositories, touched, owners, settings) = Default::default();
-        let mut scan =
-            Self { root: checkout.root.clone(), rules, repositories, touched, owners, watch, settings };
+        let (repositories, touched, owners, settings, overlooked) = Default::default();
+        let mut scan = Self {
+            root: checkout.root.clone(),
+            rules,
+            repositories,
+            touched,
+            owners,
+            watch,
+            settings,
+            overlooked,
+        };
         scan.add(checkout.clone(), BString::default(), true)?;
         scan.owners = scan.repositories.iter().map(|repository| repository.prefix.clone()).zip(0..).collect();
         scan.watch.give_up_if_failed();

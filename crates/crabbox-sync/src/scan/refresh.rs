@@ -9,6 +9,8 @@ use crabbox_core::Result;
 use crabbox_runner::stamp::Time;
 use crabbox_runner::tree::{Kind, ancestors, below, split_name};
 
+use crabbox_runner::watch::ALWAYS_AUDITED;
+
 use super::explore::{Explorer, Watch};
 use super::repository::{positions, positions_below};
 use super::{Found, Scan, State, Tracked, read_git};
@@ -63,10 +65,43 @@ impl Scan {
         self.repositories.iter_mut().for_each(|repository| repository.git_changed = false);
     }
 
+    /// Looks for files that have changed with no event, unless each refresh does that anyway.
+    pub fn audit(&mut self, should_stop: &dyn Fn() -> bool) {
+        if self.size().files > ALWAYS_AUDITED as u64 {
+            self.look_over(should_stop);
+        }
+    }
+
+    fn look_over(&mut self, should_stop: &dyn Fn() -> bool) {
+        let (Some(_), Ok(mut cursor), now) = (&self.watch.watcher, self.cursor(), Time::now()) else {
+            return;
+        };
+        let all = self.repositories.iter().flat_map(|repository| {
+            repository
+                .tracked
+                .present()
+                .map(|(entry, found)| (&entry.path, found))
+                .chain(&repository.untracked)
+        });
+        let files = all.filter(|(_, found)| found.kind == Kind::File).enumerate();
+        for (_, (path, found)) in files.take_while(|(count, _)| count % 256 != 0 || !should_stop()) {
+            if cursor.metadata(path).ok().flatten().and_then(|metadata| Found::new(&metadata, now))
+                != Some(*found)
+            {
+                self.overlooked.insert(path.clone());
+            }
+        }
+    }
+
     /// `None` if it takes a new scan, which also reports any lasting error.
     fn apply_changes(&mut self) -> Option<()> {
+        if self.size().files <= ALWAYS_AUDITED as u64 {
+            self.look_over(&|| false);
+        }
         let (mut in_git, mut paths) = (BTreeSet::<usize>::new(), BTreeSet::new());
-        for path in self.watch.watcher.as_ref()?.take()? {
+        for path in
+            self.watch.watcher.as_ref()?.take()?.into_iter().chain(std::mem::take(&mut self.overlooked))
+        {
             let name = split_name(&path).1;
             match path.strip_prefix(b"/").and_then(|path| path.split_once_str("/")) {
                 Some((position, file)) if is_index_or_ref(file) => {

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use crabbox_core::{ErrorKind, Result};
+use crabbox_core::{Error, ErrorKind, Result};
 use crabbox_link::{Following, Place};
 use crabbox_runner::wire::{Ending, Exit, Role};
 
@@ -35,7 +35,7 @@ pub fn cancel(run: &RunId, ui: &Ui) -> Result<()> {
         let exit = follow(&record, Role::Canceller, &mut report, ui);
         ui.end_progress();
         match exit {
-            Ok(Exit { ending: Ending::Canceled, .. }) => {
+            Ok(Exit { ending: Ending::Canceled, .. }) | Err(Error { kind: ErrorKind::NotFound, .. }) => {
                 ui.line(format!("canceled {}", record.run_id));
                 return Ok(());
             }

@@ -28,7 +28,13 @@ pub fn watch(arguments: &Watch, open: impl Fn() -> Result<Project>, ui: &Ui) -> 
         let (status, error) = run(&arguments.run, &project, ui, &stopper);
         let may_pass = |error: &Error| {
             runs > 1
-                && matches!(error.kind, ErrorKind::Unreachable | ErrorKind::LinkLost | ErrorKind::RunnerGone)
+                && matches!(
+                    error.kind,
+                    ErrorKind::Unreachable
+                        | ErrorKind::LinkLost
+                        | ErrorKind::ResultUnknown
+                        | ErrorKind::RunnerGone
+                )
         };
         if stopper.reason().is_some() || error.is_some_and(|error| !may_pass(&error)) {
             return Ok(status);

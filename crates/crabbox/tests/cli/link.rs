@@ -108,6 +108,17 @@ fn writes_that_cause_no_event_in_the_folder_are_found_on_either_side() {
     assert_eq!(world.remote("cat a b c; ln b also-b; ln a ../far"), "1\n2\n2\n");
     assert_eq!(world.remote("cat a b; echo harm >also-b; echo harm >../far"), "1\n2\n");
     assert_eq!(world.remote("cat a b"), "1\n2\n");
+
+    for files in [0, 4200] {
+        world.sh(&format!("rm -f d ../d; echo 0 >d; mkdir -p many; cd many; seq {files} | xargs -r touch"));
+        warm_up(&world);
+        world.remote("rm -f ../d; ln d ../d; echo harm >../d");
+        wait_until("the runner's is found", || world.remote("cat d; sleep 0.1") == "0\n");
+        world.sh("ln d ../d; echo 1 >../d");
+        // Only so large a checkout is looked over between runs, and not for each.
+        std::thread::sleep(Duration::from_millis(if files > 0 { 2000 } else { 0 }));
+        assert_eq!(world.remote("cat d"), "1\n");
+    }
 }
 
 #[test]

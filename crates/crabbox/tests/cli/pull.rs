@@ -79,3 +79,60 @@ fn pulling_works_without_the_link_and_after_it_was_lost() {
     run.exits(0);
     assert_eq!(world.sh("cat file"), "0\n1\n2\n");
 }
+
+#[test]
+fn a_moved_folder_arrives_and_what_git_lacks_is_backed_up() {
+    on_every_runner(|world| {
+        world.sh("mkdir -p src/deep; echo 1 | tee src/clean src/dirty; git add .; git commit -qm one
+            echo 2 >src/dirty; echo 3 >src/deep/untracked");
+        world.sync();
+        std::thread::sleep(std::time::Duration::from_millis(50));
+        let stderr = world.run(&["--pull", "--", "mv", "src", "lib"]).success().stderr;
+        assert_eq!(world.sh("ls; cat lib/clean lib/dirty lib/deep/untracked"), "lib\n1\n2\n3\n");
+        let backups = stderr.split_once("replaced are in ").unwrap().1.lines().next().unwrap();
+        assert_eq!(
+            world.sh(&format!("cd {backups}; grep -r . | sort")),
+            "src/deep/untracked:3\nsrc/dirty:2\n"
+        );
+
+        world.sh("mv lib/dirty lib/renamed");
+        assert_eq!(world.remote("ls lib"), world.sh("ls lib"));
+    });
+}
+
+#[test]
+fn ignore_rules_count_as_git_reads_them_and_as_the_command_leaves_them() {
+    on_every_runner(|world| {
+        world.write(".gitignore", "out/*\n!out/keep\n");
+        let script = "mkdir out env; touch out/keep out/drop env/big secret; echo '*' >env/.gitignore
+            echo secret >>.gitignore";
+        world.run(&["--pull", "--shell", script]).success();
+        assert_eq!(world.sh("ls . out env | xargs"), ".: env out env: out: keep\n");
+    });
+}
+
+#[test]
+fn nothing_is_pulled_from_a_command_that_was_cut_short() {
+    let world = world(Runner::Local);
+    world.write("file", "whole");
+    world
+        .run(&["--pull", "--timeout", "300ms", "--shell", ": >file; sleep 100"])
+        .fails(124, "nothing was pulled");
+    assert_eq!(world.sh("cat file"), "whole");
+}
+
+#[test]
+fn nothing_is_pulled_after_another_checkout_has_had_the_workspace() {
+    let world = world(Runner::Ssh);
+    world.sh("echo ours >file; git init -q ../other/checkout; echo theirs >../other/checkout/file");
+    let mut first = Run::command(&world, &["--pull", "--shell", "echo more >>file; echo ready; sleep 0.5"]);
+    let mut first = Run::of(first.env("CRABBOX_STATIC_ID", "shared")).watched();
+    first.says("ready");
+    first.signal(rustix::process::Signal::STOP);
+    let mut second = world.crabbox(&["run", "--reclaim", "--", "true"]);
+    Outcome::of(second.env("CRABBOX_STATIC_ID", "shared").current_dir(world.root.join("other/checkout")))
+        .success();
+    first.signal(rustix::process::Signal::CONT);
+    assert!(first.exits(6).contains("another run has had the workspace"));
+    assert_eq!(world.sh("cat file"), "ours\n");
+}

@@ -192,3 +192,23 @@ fn plain_mode_refuses_to_detach_before_it_runs_anything() {
     world.run(&["--detach", "--", "touch", "ran"]).fails(2, "needs the helper");
     assert_eq!(world.remote("ls"), "");
 }
+
+#[test]
+fn a_queued_run_heeds_new_excludes_and_can_be_canceled() {
+    let world = world(Runner::Local);
+    let workspace = world.sync();
+    for is_canceled in [false, true] {
+        _ = std::fs::remove_file(workspace.with_file_name("go"));
+        detach(&world, &["--shell", AWAIT_GO]);
+        let mut queued = Run::start(&world, &["--", "ls"]);
+        queued.says("another run");
+        world.sh("echo secret >.crabboxignore; touch secret open");
+        if is_canceled {
+            let record = world.sh(r#"cd "$XDG_STATE_HOME/crabbox/runs"; grep -L treeDigest *"#);
+            Outcome::of(&mut world.crabbox(&["cancel", &record[..16]])).success();
+        }
+        go(&workspace);
+        let output = queued.exits(if is_canceled { 7 } else { 0 });
+        assert_eq!((output.contains("open\n"), output.contains("secret")), (!is_canceled, false));
+    }
+}

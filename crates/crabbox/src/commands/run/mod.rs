@@ -15,7 +15,8 @@ use crabbox_core::{Error, ErrorKind, Result, id};
 use crabbox_leases::Claim;
 use crabbox_link::{Client, Following, Happening, Notice, Outcome, Task};
 use crabbox_providers::Lease;
-use crabbox_runner::wire::{Exit, Start};
+use crabbox_runner::wire::{Ending, Exit, Start};
+use crabbox_sync::Rules;
 use serde_json::json;
 
 use self::environment::Environment;
@@ -92,9 +93,12 @@ impl Runner<'_> {
             return self.detach(command).map(|()| None);
         }
         let exit = self.attend(command)?;
-        if let Some(sync) = sync.filter(|_| arguments.pull && self.stopper.reason().is_none()) {
-            self.stopper.end_command();
-            self.pull(&client, Task::Pull(sync.rules))?;
+        match sync.filter(|_| arguments.pull) {
+            Some(sync) if exit.ending == Ending::Exited && self.stopper.reason().is_none() => {
+                self.pull(&client, sync.rules)?
+            }
+            Some(_) => ui.warn("nothing was pulled, because the command was cut short"),
+            None => {}
         }
         Ok(Some(exit))
     }
@@ -212,10 +216,20 @@ impl Runner<'_> {
         exit
     }
 
-    fn pull(&mut self, client: &Client, task: Task) -> Result<()> {
-        let job = job::job(self.project, &self.report.run_id, task);
+    fn pull(&mut self, client: &Client, rules: Rules) -> Result<()> {
+        self.stopper.end_command();
+        let backups = self.runs.backups(&self.report.run_id);
+        let job = job::job(
+            self.project,
+            &self.report.run_id,
+            Task::Pull { rules, backups: backups.clone().into() },
+        );
         self.persist(|runner| client.submit(&job, &|notice| runner.notices.show(notice)))?;
         self.ui.end_progress();
+        if backups.exists() {
+            self.ui
+                .line(format!("your uncommitted versions of what was replaced are in {}", backups.display()));
+        }
         if self.notices.kept.get() > 0 {
             self.ui.line(
                 "the next sync replaces the runner's versions; until then `run --no-sync` can show them",
