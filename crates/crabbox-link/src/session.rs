@@ -19,6 +19,9 @@ use crate::job::{Job, Notice};
 
 /// Large enough to compress well, and small enough that both ends work at once.
 const BATCH: usize = 512 << 10;
+/// On a link below this many bytes a second, long batches and more effort pay for themselves.
+const SLOW_LINK: f64 = 8e6;
+const SLOW_BATCH: usize = 4 << 20;
 /// How much is sent on an assumption before the answer is awaited. ssh would wait about here anyway.
 const MOST_ASSUMED_BYTES: usize = 2 << 20;
 /// A wait for the lock that is shorter than this is just the last run leaving.
@@ -69,6 +72,7 @@ pub(crate) struct Session {
     pub sender: Sender,
     pub has_helper: bool,
     compresses: bool,
+    is_slow: bool,
     changes: Vec<u8>,
     assumption: Assumption,
     /// When the step at hand fails, and with what.
@@ -93,6 +97,7 @@ impl Session {
             sender,
             has_helper,
             compresses,
+            is_slow: false,
             changes: Vec::new(),
             assumption,
             deadline: None,
@@ -203,7 +208,7 @@ impl Drop for Session {
 impl Destination for Session {
     fn send(&mut self, change: &Change) -> Result<()> {
         self.changes = frame::append(change, std::mem::take(&mut self.changes));
-        if self.changes.len() < BATCH {
+        if self.changes.len() < if self.is_slow { SLOW_BATCH } else { BATCH } {
             return Ok(());
         }
         if let Assumption::Untested(sent) = &mut self.assumption {
@@ -218,10 +223,17 @@ impl Destination for Session {
     fn flush(&mut self) -> Result<()> {
         let batch = match std::mem::take(&mut self.changes) {
             changes if changes.is_empty() => return Ok(()),
-            changes if self.compresses => Batch::compressed(&changes),
+            changes if self.compresses => Batch::compressed(&changes, if self.is_slow { 3 } else { 1 }),
             changes => Batch::Raw(changes.into()),
         };
-        self.request(&Request::Changes(batch))
+        let (Batch::Raw(bytes) | Batch::Zstd { bytes, .. }) = &batch;
+        let (length, start) = (bytes.len(), Instant::now());
+        self.request(&Request::Changes(batch))?;
+        // A short one only fills a buffer, and tells nothing.
+        if length > BATCH / 8 {
+            self.is_slow = self.compresses && (length as f64) < SLOW_LINK * start.elapsed().as_secs_f64();
+        }
+        Ok(())
     }
 
     fn has_helper(&self) -> bool {

@@ -87,7 +87,7 @@ impl Server {
         thread::spawn(move || signals.forever().next().map(|_| leave()));
         thread::spawn(run::prune);
 
-        let (waker, inbox) = mpsc::sync_channel(8);
+        let (waker, inbox) = mpsc::sync_channel(6);
         let mut laptop = BufReader::new(Laptop(io::stdin().as_fd().try_clone_to_owned()?.into()));
         let requests = waker.clone();
         thread::spawn(move || {

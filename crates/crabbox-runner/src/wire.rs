@@ -20,7 +20,7 @@ use crate::tree::{Digest, Entry, Kind, Tree, TreeId};
 /// Starts the line that opens the stream. Whatever a login script printed before it is skipped.
 pub const GREETING: &str = "\u{1e}crabbox:";
 /// Follows the greeting. The number changes with any change to the types here.
-pub const HELLO: &str = "helper 2";
+pub const HELLO: &str = "helper 3";
 
 /// How much input may be on its way to a command that is not reading, so that signals get through.
 pub const INPUT_WINDOW: u64 = 4 << 20;
@@ -294,10 +294,10 @@ pub enum Batch {
 }
 
 impl Batch {
-    pub fn compressed(changes: &[u8]) -> Self {
+    pub fn compressed(changes: &[u8], level: i32) -> Self {
         Self::Zstd {
             length: changes.len(),
-            bytes: compress_slice_to_vec(changes, CompressionLevel::Level(1)).into(),
+            bytes: compress_slice_to_vec(changes, CompressionLevel::Level(level)).into(),
         }
     }
 
