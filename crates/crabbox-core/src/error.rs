@@ -9,13 +9,14 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum ErrorKind {
     Other,
     Usage,
+    Provider,
     NotFound,
     Unreachable,
     Sync,
     Workspace,
     /// Before any command started, so trying again is safe.
     LinkLost,
-    /// The link was lost for good after the command may have started.
+    /// A command may have started, or a machine been made, and no answer came.
     ResultUnknown,
     /// The runner can be reached, but the run is no longer there.
     RunnerGone,
@@ -26,6 +27,7 @@ impl ErrorKind {
         match self {
             Self::Other => 1,
             Self::Usage => 2,
+            Self::Provider => 3,
             Self::NotFound => 4,
             Self::Unreachable => 5,
             Self::Sync => 6,

@@ -1,6 +1,38 @@
 //! Ids and slugs.
 
 const SLUG_LIMIT: usize = 41;
+const ADJECTIVES: [&str; 14] = [
+    "amber", "blue", "brisk", "coral", "crimson", "golden", "harbor", "jade", "pearl", "quick", "silver",
+    "swift", "tidal", "violet",
+];
+const NOUNS: [&str; 8] = ["barnacle", "crab", "crayfish", "hermit", "krill", "lobster", "prawn", "shrimp"];
+
+pub fn lease_id(random: u64) -> String {
+    format!("cbx_{:012x}", random >> 16)
+}
+
+pub fn is_canonical_lease_id(text: &str) -> bool {
+    text.strip_prefix("cbx_")
+        .is_some_and(|hex| hex.len() == 12 && hex.bytes().all(|b| matches!(b, b'0'..=b'9' | b'a'..=b'f')))
+}
+
+fn fnv1a(text: &str) -> u32 {
+    text.bytes().fold(0x811c_9dc5, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193))
+}
+
+pub fn generated_slug(lease_id: &str) -> String {
+    let hash = fnv1a(lease_id) as usize;
+    format!(
+        "{}-{}-{hash:08x}",
+        ADJECTIVES[hash % ADJECTIVES.len()],
+        NOUNS[hash / ADJECTIVES.len() % NOUNS.len()]
+    )
+}
+
+/// What a provider calls the lease's machine.
+pub fn resource_name(lease_id: &str, slug: &str) -> String {
+    format!("crabbox-{slug}-{:08x}", fnv1a(lease_id))
+}
 
 pub fn run_id(random: u64) -> String {
     format!("run_{:012x}", random >> 16)
@@ -37,6 +69,13 @@ mod tests {
     fn slugs_are_normalised_and_bounded() {
         assert_eq!(slug("--Mac Studio.local_"), "mac-studio-local");
         assert_eq!(slug(&format!("{} b", "a".repeat(40))), "a".repeat(40));
+    }
+
+    #[test]
+    fn names_follow_from_the_ids_hash() {
+        // 0xbf9cf968 is the published FNV-1a value for this text.
+        assert_eq!(resource_name("foobar", "x"), "crabbox-x-bf9cf968");
+        assert_eq!(generated_slug("foobar"), "amber-krill-bf9cf968");
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 mod error;
 pub mod id;
+pub mod labels;
 pub mod settings;
 pub mod shell;
 pub mod units;

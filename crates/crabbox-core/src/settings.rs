@@ -17,6 +17,10 @@ pub enum Shape {
     List,
     /// Every layer adds to the list.
     GrowingList,
+    /// A list whose items are taken as they are. A flag or variable gives one item.
+    Words,
+    /// Any structure, kept as JSON text.
+    Json,
 }
 
 #[derive(Debug)]
@@ -70,12 +74,15 @@ impl Setting {
 
     /// Reads a value. Empty text and a zero limit give `None`: they leave the weaker layer's value.
     pub fn parse(&self, text: &str) -> Result<Option<Value>, String> {
+        if self.shape == Shape::Words {
+            return Ok((!text.is_empty()).then(|| Value::List(vec![text.into()])));
+        }
         let text = text.trim();
         if text.is_empty() {
             return Ok(None);
         }
         Ok(match self.shape {
-            Shape::Text => Some(Value::Text(text.to_owned())),
+            Shape::Text | Shape::Json | Shape::Words => Some(Value::Text(text.to_owned())),
             Shape::Switch => Some(Value::Switch(parse_switch(text)?)),
             Shape::Count => {
                 let count = text.parse().map_err(|_| format!("`{text}` is not a whole number"))?;
@@ -133,6 +140,7 @@ pub enum Source {
     Repository(PathBuf),
     Variable(&'static str),
     Flag(&'static str),
+    Claim,
 }
 
 impl Display for Source {
@@ -142,12 +150,13 @@ impl Display for Source {
             Self::User(file) | Self::Repository(file) => file.display().fmt(f),
             Self::Variable(name) => f.write_str(name),
             Self::Flag(name) => write!(f, "--{name}"),
+            Self::Claim => f.write_str("the lease's claim"),
         }
     }
 }
 
 /// Every value of every layer, weakest first.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Settings {
     layers: BTreeMap<&'static str, Vec<(Value, Source)>>,
     trusted: BTreeMap<String, String>,
@@ -189,24 +198,37 @@ impl Settings {
     }
 
     /// The value, if it comes from the repository alone and is one that needs approval.
-    pub fn asks_for_trust(&self, setting: &Setting) -> Option<&str> {
+    pub fn asks_for_trust(&self, setting: &Setting) -> Option<String> {
         let layers = self.layers.get(setting.key)?;
-        let (value @ Value::Text(text), Source::Repository(_)) = layers.last()? else { return None };
+        let (value, Source::Repository(_)) = layers.last()? else { return None };
         let also_the_users =
             layers.iter().any(|layer| matches!(layer, (own, Source::User(_)) if own == value));
-        ((setting.needs_trust)(text) && !also_the_users).then_some(text)
+        let text = if let Value::List(items) = value { format!("{items:?}") } else { value.to_string() };
+        ((setting.needs_trust)(&text) && !also_the_users).then_some(text)
     }
 
-    /// Text is what can name a host or a program, so reading it is where trust is checked.
-    pub fn text(&self, setting: &Setting) -> Result<Option<&str>> {
-        let Some((Value::Text(text), source)) = self.layers(setting).last() else { return Ok(None) };
-        if self.asks_for_trust(setting).is_some() && self.trusted.get(setting.key) != Some(text) {
-            let cause = format!("{source} sets {} to {text:?}, which needs your approval", setting.key);
-            return Err(ErrorKind::Usage
-                .error(cause)
-                .hint("read that file, then run `crabbox config trust`"));
+    /// Fails if the value is one that the user has yet to approve.
+    pub fn approved(&self, setting: &Setting) -> Result<&Self> {
+        match (self.asks_for_trust(setting), self.source(setting)) {
+            (Some(text), Some(source)) if self.trusted.get(setting.key) != Some(&text) => {
+                let cause = format!("{source} sets {} to `{text}`, which needs your approval", setting.key);
+                Err(ErrorKind::Usage.error(cause).hint("read that file, then run `crabbox config trust`"))
+            }
+            _ => Ok(self),
         }
-        Ok(Some(text))
+    }
+
+    /// Text is what can name a host or a program, so reading it checks for trust.
+    pub fn text(&self, setting: &Setting) -> Result<Option<&str>> {
+        Ok(if let Some(Value::Text(text)) = self.approved(setting)?.value(setting) {
+            Some(text)
+        } else {
+            None
+        })
+    }
+
+    pub fn words(&self, setting: &Setting) -> Result<&[String]> {
+        Ok(if let Some(Value::List(words)) = self.approved(setting)?.value(setting) { words } else { &[] })
     }
 
     pub fn switch(&self, setting: &Setting) -> bool {

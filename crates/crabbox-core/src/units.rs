@@ -1,6 +1,6 @@
 //! Durations and sizes as people write and read them.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
     const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -21,6 +21,11 @@ pub fn duration(duration: Duration) -> String {
         60_000..3_600_000 => format!("{minutes}m{seconds}s"),
         _ => format!("{hours}h{minutes}m{seconds}s"),
     }
+}
+
+/// RFC 3339, to the second.
+pub fn timestamp(time: SystemTime) -> String {
+    humantime::format_rfc3339_seconds(time).to_string()
 }
 
 pub fn bytes(count: u64) -> String {

@@ -130,7 +130,7 @@ impl Client {
         let (place, owner) = (self.place.clone(), self.owner.clone());
         let order = Order { place, owner, job: job.clone(), idle_timeout: self.idle_timeout };
         let background = || {
-            let socket = self.socket().ok()?;
+            let socket = socket(self.place.cache.as_ref()).ok()?;
             let running = (!is_fresh).then(|| UnixStream::connect(&socket).ok()).flatten();
             let mut link = running.or_else(|| spawn(&socket).ok())?;
             _ = link.write_all(&[frame::encode(&self.identity()), frame::encode(&order)].concat());
@@ -140,16 +140,10 @@ impl Client {
         if let Some(link) = self.idle_timeout.and_then(|_| background()) {
             return Ok(link);
         }
-        if let Ok(Ok(running)) = self.socket().map(UnixStream::connect) {
-            _ = frame::write(running, &"none");
-        }
+        _ = hang_up(self.place.cache.as_ref());
         let (ours, theirs) = UnixStream::pair()?;
         thread::spawn(move || server::answer(&mut Keeper::new(order.place.clone(), false), &order, theirs));
         Ok(ours)
-    }
-
-    fn socket(&self) -> Result<PathBuf> {
-        Ok(socket_folder()?.join(id::fingerprint(&[self.place.cache.as_bytes()]) + ".link"))
     }
 
     /// Everything that a link takes in at its start.
@@ -164,6 +158,40 @@ impl Client {
         let program = env::current_exe().unwrap_or_default();
         let programs = [Stamp::of(&program), Stamp::of(program.with_file_name("crabbox-runner"))];
         id::fingerprint(&[&frame::encode(&(programs, variables, &self.place))])
+    }
+}
+
+/// Holds a folder for each checkout and address that the lease has been used with.
+pub fn cache_folder(cache: &Path, lease_id: &str) -> PathBuf {
+    cache.join("sync").join(lease_id)
+}
+
+fn socket(folder: &Path) -> io::Result<PathBuf> {
+    let name = id::fingerprint(&[folder.as_os_str().as_bytes()]) + ".link";
+    socket_folder().map(|sockets| sockets.join(name)).map_err(io::Error::other)
+}
+
+/// A link leaves when it is asked for an identity that is not its own.
+fn hang_up(folder: &Path) -> io::Result<()> {
+    frame::write(UnixStream::connect(socket(folder)?)?, &"none")
+}
+
+fn folders_of(cache: &Path, lease_id: &str) -> impl Iterator<Item = PathBuf> {
+    fs::read_dir(cache_folder(cache, lease_id)).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+pub fn is_linked(cache: &Path, lease_id: &str) -> bool {
+    folders_of(cache, lease_id).any(|folder| socket(&folder).and_then(UnixStream::connect).is_ok())
+}
+
+/// Ends a lease's links, and drops what they knew if its machine goes too.
+pub fn dismiss(cache: &Path, lease_id: &str, is_machine_gone: bool) {
+    for folder in folders_of(cache, lease_id) {
+        _ = hang_up(&folder);
+        _ = socket(&folder).map(fs::remove_file);
+    }
+    if is_machine_gone {
+        _ = fs::remove_dir_all(cache_folder(cache, lease_id));
     }
 }
 

@@ -7,6 +7,7 @@
 //! The link always speaks the helper's protocol. Where no helper fits, a thread on this side answers in
 //! its place and drives the runner's shell.
 
+mod access;
 mod client;
 mod connection;
 mod follow;
@@ -20,10 +21,10 @@ mod session;
 mod ssh;
 mod transport;
 
-pub use client::{Client, Outcome};
+pub use client::{Client, Outcome, cache_folder, dismiss, is_linked};
 pub use follow::{Controller, Following, Happening};
 pub use job::{Job, Notice, ROOT_VARIABLE, Sync, Synced, Task};
 pub use launch::Place;
-pub use server::{LINK_ARGUMENT, serve};
+pub use server::{LINK_ARGUMENT, close_inherited_files, serve};
 pub use ssh::{Ssh, SshTarget};
-pub use transport::{Address, Transport};
+pub use transport::{Address, Container, Transport};

@@ -96,8 +96,9 @@ pub fn serve() -> io::Result<()> {
     }
 }
 
-/// A build tool's or an agent's pipe would otherwise stay open for as long as the link lives.
-fn close_inherited_files() {
+/// A build tool's or an agent's pipe would otherwise stay open for as long as a background process lives.
+/// It must be the first thing that such a process does.
+pub fn close_inherited_files() {
     let entries = std::fs::read_dir("/dev/fd").into_iter().flatten().flatten();
     let numbers: Vec<i32> = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
     for number in numbers.into_iter().filter(|&number| number > 2) {

@@ -38,6 +38,10 @@ pub struct SshTarget {
     pub key: Option<String>,
     /// Where a host key that the user's own files lack is kept.
     pub known_hosts: String,
+    pub proxy_command: Option<String>,
+    /// Its address may have been another machine's, so only its own file of host keys counts.
+    #[serde(default)]
+    pub is_disposable: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -46,7 +50,8 @@ pub struct Ssh {
     pub(crate) destination: String,
     pub user: String,
     pub port: String,
-    pub(crate) target: SshTarget,
+    pub host: String,
+    pub target: SshTarget,
     options: Vec<String>,
     /// The options that a user would type to try the same login.
     login: String,
@@ -68,7 +73,8 @@ impl Ssh {
             .map_or(Ok(()), fs::create_dir_all)
             .context(ErrorKind::Other, || format!("create the folder of {}", known_hosts.display()))?;
         // ssh adds a new key to the first file. It prints the user's unquoted, so a space may be part of one.
-        let theirs = own("userknownhostsfile").replace(" /", "\n/").replace(" ~", "\n~");
+        let theirs = if target.is_disposable { "" } else { own("userknownhostsfile") };
+        let theirs = theirs.replace(" /", "\n/").replace(" ~", "\n~");
         let files = [known_hosts.to_string_lossy()].into_iter().chain(theirs.lines().map(Into::into));
         let files: Vec<_> = files.filter(|file| file != "none").map(|file| quoted(&file)).collect();
         // Where the CPU has AES, this is several times faster than ssh's first choice.
@@ -82,8 +88,11 @@ impl Ssh {
             format!("Ciphers={}", ciphers.join(",")),
             format!("ControlPath={}", quoted(&sockets.join(socket).to_string_lossy())),
         ];
-        if own("stricthostkeychecking") != "true" {
+        if own("stricthostkeychecking") != "true" || target.is_disposable {
             chosen.push("StrictHostKeyChecking=accept-new".into());
+        }
+        if target.is_disposable {
+            chosen.push("ControlPersist=15s".into());
         }
         if own("connecttimeout") == "none" {
             chosen.push("ConnectTimeout=10".into());
@@ -95,6 +104,7 @@ impl Ssh {
             destination: format!("{user}@{}:{port}", own("hostname")),
             user,
             port,
+            host: own("hostname").into(),
             target,
             options,
             login,
@@ -110,6 +120,20 @@ impl Ssh {
             remote_command,
         ]);
         command
+    }
+
+    pub(crate) fn forward(&self, port: u16) -> Command {
+        let mut command = Command::new("ssh");
+        command.args(&self.options).args(["-W", &format!("127.0.0.1:{port}"), "--", &self.target.host]);
+        command
+    }
+
+    pub(crate) fn login_words(&self) -> Vec<String> {
+        let is_ours = |option: &&String| {
+            REQUIRED.iter().chain(&["Control", "Ciphers"]).any(|it| option[2..].starts_with(it))
+        };
+        let options = self.options.iter().filter(|option| !is_ours(option)).cloned();
+        ["ssh".into()].into_iter().chain(options).chain([self.target.host.clone()]).collect()
     }
 
     pub(crate) fn hint(&self, reason: &str) -> String {
@@ -133,6 +157,7 @@ impl SshTarget {
         }
         let mut options = Vec::new();
         options.extend(self.user.iter().map(|user| format!("-l{user}")));
+        options.extend(self.proxy_command.iter().map(|command| format!("-oProxyCommand={command}")));
         options.extend(self.port.map(|port| format!("-p{port}")));
         if let Some(key) = &self.key {
             fs::File::open(key)

@@ -1,75 +1,44 @@
 //! The provider contract, and the registry of adapters.
 
+mod container;
+mod contract;
+mod external;
 mod local;
+mod program;
 mod ssh;
 
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::fmt::Display;
+use std::path::PathBuf;
 
 use crabbox_core::settings::{Setting, Settings, Shape, Source};
-use crabbox_core::{ErrorKind, Result, id};
-use crabbox_link::Transport;
+use crabbox_core::{Error, ErrorKind, Result};
 
-static ADAPTERS: [&Adapter; 2] = [&local::ADAPTER, &ssh::ADAPTER];
+pub use self::contract::{
+    Adapter, Endpoint, Feature, Folders, Identity, Kind, Machine, Provider, Request, Standing,
+};
+pub use self::program::CREATE_TIMEOUT;
 
-pub static PROVIDER: Setting = Setting::new("provider", Shape::Text, "Where to run: local or ssh")
+pub static ADAPTERS: [&Adapter; 4] =
+    [&local::ADAPTER, &ssh::ADAPTER, &container::ADAPTER, &external::ADAPTER];
+
+pub static PROVIDER: Setting = Setting::new("provider", Shape::Text, "Where to run; see `crabbox providers`")
     .alias("broker.provider")
     .variable("CRABBOX_PROVIDER")
     .flag("provider")
-    .needs_trust(|name| named(name).is_some_and(|adapter| adapter.is_this_machine));
+    .needs_trust(|name| named(name).is_some_and(|adapter| adapter.features.contains(&Feature::ThisMachine)));
 static WORK_ROOT: Setting =
     Setting::new("workRoot", Shape::Text, "The folder on a remote runner that holds workspaces")
         .variable("CRABBOX_WORK_ROOT");
 
-pub struct Adapter {
-    pub name: &'static str,
-    aliases: &'static [&'static str],
-    settings: &'static [&'static Setting],
-    /// Giving this setting on the command line or in the environment selects the adapter.
-    implied_by: Option<&'static Setting>,
-    is_this_machine: bool,
-    pub resolve: fn(&Request) -> Result<Lease>,
-}
-
-/// Where this user's files are.
-#[derive(Clone, Debug)]
-pub struct Folders {
-    pub home: PathBuf,
-    pub config: PathBuf,
-    pub state: PathBuf,
-    pub cache: PathBuf,
-}
-
-pub struct Request<'a> {
-    pub settings: &'a Settings,
-    pub folders: &'a Folders,
-    pub checkout: &'a Path,
-}
-
-/// A machine that is ours to use.
-#[derive(Clone, Debug)]
-pub struct Lease {
-    pub id: String,
-    pub slug: String,
-    pub transport: Transport,
-    /// Empty for the runner's default.
-    pub work_root: String,
-    /// What a claim records of it, by field name.
-    pub details: Vec<(&'static str, String)>,
-}
-
-impl Request<'_> {
-    fn checkout_fingerprint(&self) -> String {
-        id::fingerprint(&[self.checkout.as_os_str().as_bytes()])
+impl Adapter {
+    /// Its own, and the shared ones that it reads.
+    pub fn all_settings(&self) -> impl Iterator<Item = &'static Setting> {
+        self.settings.iter().copied().chain([&WORK_ROOT])
     }
 
-    /// A path on this machine: from the home folder after `~/`, and else from the checkout.
-    fn path(&self, setting: &Setting) -> Result<Option<PathBuf>> {
-        let resolve = |text: &str| match Path::new(text).strip_prefix("~") {
-            Ok(rest) => self.folders.home.join(rest),
-            Err(_) => self.checkout.join(text),
-        };
-        Ok(self.settings.text(setting)?.map(resolve))
+    pub fn lacks(&self, what: impl Display) -> Error {
+        let error = ErrorKind::Usage.error(format!("the {} provider does not support {what}", self.name));
+        error.hint(format!("`crabbox providers describe {}` shows what it has", self.name))
     }
 }
 
@@ -77,7 +46,7 @@ pub fn settings() -> impl Iterator<Item = &'static Setting> {
     [&PROVIDER, &WORK_ROOT].into_iter().chain(ADAPTERS.iter().flat_map(|adapter| adapter.settings).copied())
 }
 
-fn named(name: &str) -> Option<&'static Adapter> {
+pub fn named(name: &str) -> Option<&'static Adapter> {
     let is_called = |adapter: &&Adapter| {
         adapter.aliases.iter().chain([&adapter.name]).any(|known| known.eq_ignore_ascii_case(name))
     };
@@ -89,9 +58,9 @@ pub fn select(settings: &Settings) -> Result<(&'static Adapter, bool)> {
     if let Some(name) = settings.text(&PROVIDER)? {
         let unknown = || {
             let source = settings.source(&PROVIDER).unwrap_or(&Source::Default);
-            let names = ADAPTERS.map(|adapter| adapter.name).join(" or ");
+            let names = ADAPTERS.map(|adapter| adapter.name).join(", ");
             let cause = format!("{source} asks for the provider {name:?}, which this version lacks");
-            ErrorKind::Usage.error(cause).hint(format!("pass --provider with {names}"))
+            ErrorKind::Usage.error(cause).hint(format!("pass --provider with one of {names}"))
         };
         return Ok((named(name).ok_or_else(unknown)?, true));
     }

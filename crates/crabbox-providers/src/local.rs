@@ -2,9 +2,9 @@
 
 use crabbox_core::settings::{Setting, Shape};
 use crabbox_core::{ErrorKind, Result};
-use crabbox_link::Transport;
+use crabbox_link::Address;
 
-use crate::{Adapter, Lease, Request};
+use crate::contract::{Adapter, Endpoint, Feature, Kind, Request, Standing};
 
 pub static WORK_ROOT: Setting = Setting::new(
     "local.workRoot",
@@ -17,22 +17,24 @@ pub static WORK_ROOT: Setting = Setting::new(
 pub static ADAPTER: Adapter = Adapter {
     name: "local",
     aliases: &[],
+    summary: "A workspace on this machine, which is no security boundary",
+    guarantee: "There is no machine to end, and the workspace stays",
+    features: &[Feature::ThisMachine],
     settings: &[&WORK_ROOT],
+    claim_fields: &[],
     implied_by: None,
-    is_this_machine: true,
-    resolve,
+    kind: Kind::Standing(resolve),
 };
 
-fn resolve(request: &Request) -> Result<Lease> {
+fn resolve(request: &Request) -> Result<Standing> {
     let work_root = request.path(&WORK_ROOT)?.unwrap_or(request.folders.cache.join("workspaces"));
     let work_root = work_root.into_os_string().into_string().map_err(|path| {
         ErrorKind::Usage.error(format!("{} is not UTF-8", path.display())).hint("set local.workRoot")
     })?;
-    Ok(Lease {
-        id: format!("local_{}", request.checkout_fingerprint()),
+    let endpoint = Endpoint { address: Address::Local, work_root, ready_check: None };
+    Ok(Standing {
+        lease_id: format!("local_{}", request.checkout_fingerprint()),
         slug: "local".into(),
-        transport: Transport::Local,
-        work_root,
-        details: Vec::new(),
+        endpoint,
     })
 }

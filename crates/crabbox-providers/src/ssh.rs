@@ -4,9 +4,9 @@ use std::path::{Component, Path};
 
 use crabbox_core::settings::{Setting, Shape};
 use crabbox_core::{ErrorKind, Result, id};
-use crabbox_link::{Ssh, SshTarget, Transport};
+use crabbox_link::{Address, SshTarget};
 
-use crate::{Adapter, Lease, Request};
+use crate::contract::{Adapter, Endpoint, Feature, Kind, Request, Standing};
 
 const fn text(key: &'static str, variable: &'static str, help: &'static str) -> Setting {
     Setting::new(key, Shape::Text, help).variable(variable)
@@ -36,13 +36,21 @@ static SSH_KEY: Setting =
 pub static ADAPTER: Adapter = Adapter {
     name: "ssh",
     aliases: &["static", "static-ssh"],
+    summary: "A host that is already there, reached through your own ssh",
+    guarantee: "There is no machine to end, and the workspace stays",
+    features: &[Feature::Ssh],
+    claim_fields: &[
+        ("staticHost", &HOST),
+        ("staticUser", &USER),
+        ("staticPort", &PORT),
+        ("staticWorkRoot", &WORK_ROOT),
+    ],
     settings: &[&HOST, &USER, &PORT, &WORK_ROOT, &ID, &NAME, &SSH_USER, &SSH_PORT, &SSH_KEY],
     implied_by: Some(&HOST),
-    is_this_machine: false,
-    resolve,
+    kind: Kind::Standing(resolve),
 };
 
-fn resolve(request: &Request) -> Result<Lease> {
+fn resolve(request: &Request) -> Result<Standing> {
     let settings = request.settings;
     let either = |own: &Setting, general: &Setting| match settings.text(own)? {
         None => settings.text(general),
@@ -66,20 +74,16 @@ fn resolve(request: &Request) -> Result<Lease> {
             return Err(error.hint("use at most 100 letters, digits, dots, dashes and underscores"));
         }
     };
-    let ssh = Ssh::resolve(SshTarget {
+    let address = Address::Ssh(SshTarget {
         host: host.to_owned(),
         user: either(&USER, &SSH_USER)?.map(String::from),
         port: either(&PORT, &SSH_PORT)?.map(parse_port).transpose()?,
         key: request.path(&SSH_KEY)?.map(|key| key.to_string_lossy().into()),
         known_hosts: request.folders.state.join("known_hosts").to_string_lossy().into(),
-    })?;
+        proxy_command: None,
+        is_disposable: false,
+    });
     let work_root = either(&WORK_ROOT, &crate::WORK_ROOT)?.unwrap_or_default().to_owned();
-    let details = vec![
-        ("staticHost", host.to_owned()),
-        ("staticUser", ssh.user.clone()),
-        ("staticPort", ssh.port.clone()),
-        ("staticWorkRoot", work_root.clone()),
-    ];
     let slug = id::slug(settings.text(&NAME)?.unwrap_or(host));
-    Ok(Lease { id, slug, transport: Transport::Ssh(ssh.into()), work_root, details })
+    Ok(Standing { lease_id: id, slug, endpoint: Endpoint { address, work_root, ready_check: None } })
 }

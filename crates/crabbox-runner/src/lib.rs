@@ -2,6 +2,7 @@
 
 pub mod command;
 pub mod folder;
+mod forward;
 pub mod frame;
 pub mod git;
 pub mod ledger;

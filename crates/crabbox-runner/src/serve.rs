@@ -89,12 +89,17 @@ impl Server {
 
         let (waker, inbox) = mpsc::sync_channel(6);
         let mut laptop = BufReader::new(Laptop(io::stdin().as_fd().try_clone_to_owned()?.into()));
-        let requests = waker.clone();
+        let (requests, replies) = (waker.clone(), output.try_clone()?);
         thread::spawn(move || {
             let mut is_feedback = false;
             loop {
                 match frame::read(&mut laptop) {
                     Ok(Request::Ping) => {}
+                    Ok(Request::Forward(port)) => {
+                        let input = io::Cursor::new(laptop.buffer().to_vec()).chain(laptop.into_inner().0);
+                        _ = crate::forward::forward(port, input, replies);
+                        leave()
+                    }
                     Ok(request) => {
                         is_feedback = matches!(request, Request::Run(_));
                         IS_WANTED.fetch_or(matches!(request, Request::Open(_)), Relaxed);

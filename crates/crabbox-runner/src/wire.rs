@@ -52,6 +52,8 @@ pub enum Request {
     /// Answered by the run's events, or by `NeverStarted`. It needs no turn.
     Follow(Follow),
     Run(Feedback),
+    /// As the first request, makes the rest of the stream a connection to this loopback port.
+    Forward(u16),
     Ping,
 }
 

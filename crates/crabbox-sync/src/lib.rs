@@ -10,7 +10,7 @@ mod summary;
 mod transfer;
 mod why;
 
-pub use git::Checkout;
+pub use git::{Checkout, Facts};
 pub use pull::Pulled;
 pub use rules::{Rule, Rules};
 pub use scan::{Scan, Signature};

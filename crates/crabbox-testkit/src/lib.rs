@@ -2,6 +2,7 @@
 //!
 //! Everything listens on loopback only, and every function panics on failure.
 
+mod cloud;
 mod listener;
 mod outcome;
 mod relay;
@@ -15,6 +16,7 @@ use std::{env, thread};
 
 use rustix::process::{Pid, Signal, kill_process};
 
+pub use cloud::{Cloud, Vendor};
 pub use outcome::Outcome;
 pub use relay::Relay;
 pub use snapshot::{Node, snapshot};

@@ -112,6 +112,11 @@ impl World {
         self.network = Some((relay, sshd));
     }
 
+    /// Leaves the choice of a provider to the config files.
+    pub(crate) fn forget_provider(&mut self) {
+        self.environment.retain(|(name, _)| !name.starts_with("CRABBOX_"));
+    }
+
     /// Any program, in the checkout, with the sealed environment and no input.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);

@@ -50,11 +50,16 @@ pub fn rewrite(
         let takes_value = argument.get_action().takes_values();
         let value = match value {
             Some(value) => value,
-            None if takes_value => words.next().ok_or_else(|| usage("a value is missing".into()))?,
+            None if takes_value && !argument.is_require_equals_set() => {
+                words.next().ok_or_else(|| usage("a value is missing".into()))?
+            }
             None => "true".into(),
         };
         if let Some(setting) = keys::all().find(|setting| setting.key == argument.get_id()) {
             settings.push((setting, value.to_string_lossy().into()));
+        } else if argument.is_require_equals_set() {
+            rewritten
+                .push(format!("{long}={}", parse_switch(&value.to_string_lossy()).map_err(usage)?).into());
         } else if takes_value {
             rewritten.push([long.as_ref(), value.as_os_str()].join(OsStr::new("=")));
         } else if parse_switch(&value.to_string_lossy()).map_err(usage)? {

@@ -6,19 +6,31 @@ mod config;
 mod go_flags;
 mod project;
 mod runs;
+mod tenancy;
 mod ui;
 
 use std::process::ExitCode;
 
+use args::lease::ClaimsAction;
 use args::{Cli, Command};
-use commands::run::stop::Stopper;
+use commands::lease::{access, end, list, status, warmup};
 use crabbox_core::Result;
+use crabbox_leases::Leases;
 use project::Project;
 use ui::Ui;
 
 fn main() -> ExitCode {
-    if std::env::args_os().nth(1).is_some_and(|argument| argument == crabbox_link::LINK_ARGUMENT) {
-        return crabbox_link::serve().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    let argument = |position| std::env::args_os().nth(position).unwrap_or_default();
+    let in_background = match argument(1).to_str() {
+        Some(crabbox_link::LINK_ARGUMENT) => Some(crabbox_link::serve().is_ok()),
+        Some(crabbox_leases::WARDEN_ARGUMENT) => {
+            let watch = |folders| Leases::new(&folders).watch_over(&argument(2).to_string_lossy());
+            Some(config::folders().and_then(watch).is_ok())
+        }
+        _ => None,
+    };
+    if let Some(has_succeeded) = in_background {
+        return ExitCode::from(u8::from(!has_succeeded));
     }
     let ui = Ui::new();
     ExitCode::from(dispatch(&ui).unwrap_or_else(|error| ui.error(&error)))
@@ -28,14 +40,33 @@ fn dispatch(ui: &Ui) -> Result<u8> {
     let (Cli { command, .. }, flags) = args::parse()?;
     let project = || Project::open(&flags, ui);
     match command {
-        Command::Run(arguments) => {
-            return Ok(commands::run::run(&arguments, &project()?, ui, &Stopper::listen(ui)?).0);
-        }
+        Command::Run(arguments) => return commands::run::run(&arguments, &project()?, ui),
         Command::Watch(arguments) => return commands::watch::watch(&arguments, project, ui),
         Command::Attach { run, timing_json } => return commands::attach::attach(&run, timing_json, ui),
         Command::Cancel(run) => commands::attach::cancel(&run, ui)?,
+        Command::Warmup(arguments) => warmup::warmup(&arguments, &project()?, ui)?,
+        Command::Stop(arguments) => return end::stop(&arguments, &project()?, ui),
+        Command::Cleanup { dry_run } => return end::cleanup(dry_run, &project()?, ui),
+        Command::List(arguments) => return list::list(&arguments, &project()?, ui),
+        Command::Claims(ClaimsAction::List(json)) => {
+            return list::claims(&Leases::new(&config::folders()?), json.is_wanted);
+        }
+        Command::Status(arguments) => status::status(&arguments, &project()?, ui)?,
+        Command::Inspect(arguments) => status::inspect(&arguments, &project()?, ui)?,
+        Command::Heartbeat(arguments) => status::heartbeat(&arguments, &project()?, ui)?,
+        Command::Ssh(arguments) => access::ssh(&arguments, &project()?, ui)?,
+        Command::Connect(arguments) => return access::connect(&arguments, &project()?, ui),
+        Command::Cp(arguments) => access::copy(&arguments, &project()?, ui)?,
+        Command::Tunnel(arguments) => access::tunnel(&arguments, &project()?, ui)?,
+        Command::Doctor(json) => return commands::doctor::doctor(project(), json.is_wanted),
+        Command::Providers { action, json } => commands::providers::providers(action, json)?,
         Command::SyncPlan(arguments) => commands::sync_plan::show(&arguments, &project()?)?,
         Command::Config { action } => commands::config::act(action, project, ui)?,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut args::command(), "crabbox", &mut script);
+            ui::print(script)?;
+        }
         Command::Version => ui::print(format!("crabbox {}\n", env!("CARGO_PKG_VERSION")))?,
     }
     Ok(0)

@@ -2,8 +2,10 @@
 
 use std::path::PathBuf;
 
+use bstr::BString;
 use crabbox_core::settings::Settings;
 use crabbox_core::{Context, Error, ErrorKind, Result};
+use crabbox_leases::Leases;
 use crabbox_providers::{Folders, Request};
 use crabbox_sync::{Checkout, Limits, Rule, Rules, Scan, Size};
 
@@ -31,11 +33,22 @@ impl Project {
         };
         let folders = config::folders()?;
         let settings = config::load(&folders, &root, flags, ui)?;
+        for claim in Leases::new(&folders).rouse_wardens() {
+            ui.warn(format!("{} is not released yet: {}", claim.lease_id, claim.release_error));
+        }
         Ok(Self { current, root, outside_git, folders, settings })
     }
 
     pub fn request(&self) -> Request<'_> {
         Request { settings: &self.settings, folders: &self.folders, checkout: &self.root }
+    }
+
+    pub fn leases(&self) -> Leases {
+        Leases::new(&self.folders)
+    }
+
+    pub fn workspace_name(&self) -> BString {
+        Checkout::workspace_name(self.checkout().ok().as_ref(), &self.root)
     }
 
     pub fn checkout(&self) -> Result<Checkout> {

@@ -47,10 +47,19 @@ pub fn print(text: impl AsRef<[u8]>) -> Result<()> {
     }
 }
 
+pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
+    print(serde_json::to_string_pretty(value).context(ErrorKind::Other, || "write JSON")? + "\n")
+}
+
+pub fn print_lines(lines: impl IntoIterator<Item = String>) -> Result<()> {
+    print(lines.into_iter().map(|line| printable(line) + "\n").collect::<String>())
+}
+
 /// Keeps a file name or a config value from steering the terminal.
 pub fn printable(text: impl Display) -> String {
     let escape = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
-    text.to_string().chars().map(escape).collect()
+    let text = text.to_string();
+    if text.contains(char::is_control) { text.chars().map(escape).collect() } else { text }
 }
 
 impl Ui {
@@ -122,4 +131,8 @@ impl Ui {
         self.is_mid_line.store(!bytes.ends_with(b"\n"), Relaxed);
         write(stderr(), bytes)
     }
+}
+
+pub fn or_dash(text: &str) -> &str {
+    if text.is_empty() { "-" } else { text }
 }

@@ -1,6 +1,7 @@
 //! The benchmark. `docs/performance.md` explains the method.
 
 mod contender;
+mod leases;
 mod project;
 mod resources;
 mod speed;
@@ -30,6 +31,8 @@ enum Case {
     Memory,
     BigFile,
     Insertion,
+    Container,
+    List,
 }
 
 #[derive(Args)]
@@ -81,7 +84,7 @@ pub fn run(options: Options) {
     let mut runs = speed::runs_table(&options);
     let (mut duels, mut costs) =
         (Table::new(&["Case", "crabbox", "Standard tool"]), Table::new(&["Case", "Cost"]));
-    let own_project = [Case::Output, Case::BigFile, Case::Insertion];
+    let own_project = [Case::Output, Case::BigFile, Case::Insertion, Case::Container, Case::List];
     if options.only.is_empty() || options.only.iter().any(|case| !own_project.contains(case)) {
         let real = options.repository.iter().map(|repository| Project::clone_of(&program, repository));
         let sizes = options.files.iter().filter(|_| options.repository.is_none());
@@ -98,11 +101,13 @@ pub fn run(options: Options) {
         }
     }
     for case in own_project.into_iter().filter(|case| options.wants(*case)) {
-        let project = Project::generate(&program, 100);
+        let project = || Project::generate(&program, 100);
         match case {
-            Case::Output => speed::output(&project, &options, &mut duels),
-            Case::BigFile => resources::big_file(&project, &mut costs),
-            _ => resources::insertion(&project, &mut costs),
+            Case::Output => speed::output(&project(), &options, &mut duels),
+            Case::BigFile => resources::big_file(&project(), &mut costs),
+            Case::Container => leases::container(&program, &options, &mut duels),
+            Case::List => leases::list(&program, &options, &mut costs),
+            _ => resources::insertion(&project(), &mut costs),
         }
     }
     print!("{runs}{duels}{costs}");

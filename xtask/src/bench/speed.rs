@@ -31,13 +31,13 @@ fn contenders<'a>(project: &'a Project, port: u16, options: &'a Options) -> Vec<
 
 /// Each contender's times for one case.
 #[derive(Default)]
-struct Race {
+pub struct Race {
     times: Vec<Vec<Duration>>,
 }
 
 impl Race {
     /// A different contender goes first each time, so that caches and drift favour none.
-    fn lap(&mut self, contenders: &[Contender], measure: impl Fn(&Contender) -> Duration) {
+    pub fn lap<T>(&mut self, contenders: &[T], measure: impl Fn(&T) -> Duration) {
         self.times.resize(contenders.len(), Vec::new());
         let first = self.times[0].len();
         for index in (first..).take(contenders.len()).map(|index| index % contenders.len()) {
@@ -46,7 +46,7 @@ impl Race {
     }
 
     /// The medians, the others' also as multiples of ours.
-    fn cells(self) -> Vec<String> {
+    pub fn cells(self) -> Vec<String> {
         let medians: Vec<_> = self.times.into_iter().map(median_ms).collect();
         let others = medians[1..].iter().map(|ms| format!("{ms:.0} ms ({:.2}x)", ms / medians[0]));
         [format!("{:.0} ms", medians[0])].into_iter().chain(others).collect()
@@ -58,7 +58,7 @@ fn median_ms(mut times: Vec<Duration>) -> f64 {
     (times[(times.len() - 1) / 2] + times[times.len() / 2]).as_secs_f64() * 500.0
 }
 
-fn timed(work: impl FnOnce()) -> Duration {
+pub fn timed(work: impl FnOnce()) -> Duration {
     let start = Instant::now();
     work();
     start.elapsed()

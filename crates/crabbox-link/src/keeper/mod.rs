@@ -3,7 +3,6 @@
 mod pull;
 mod run;
 
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::thread;
 
@@ -91,7 +90,7 @@ impl Keeper {
             (Some(Ok(checkout)), _) => checkout.name(),
             (None, Some(scan)) => scan.checkout().name(),
             (Some(Err(error)), _) if check != Check::Nothing => return Err(error.clone()),
-            _ => root.file_name().map_or(&b"repo"[..], |name| name.as_bytes()).into(),
+            _ => Checkout::workspace_name(None, root),
         };
         let can_assume =
             held.is_some() && trusts && name == self.last.name && matches!(job.task, Task::Run { .. });

@@ -42,7 +42,31 @@ pub struct Checkout {
     pub(crate) read_at: Time,
 }
 
+/// What a provider may be told of a checkout. Any of these can be empty.
+#[derive(Default)]
+pub struct Facts {
+    pub name: String,
+    pub remote_url: String,
+    pub head: String,
+    pub base_ref: String,
+}
+
 impl Checkout {
+    pub fn facts(&self) -> Result<Facts> {
+        let refs = Refs::read(self)?;
+        let url =
+            self.config.get("remote.origin.url").and_then(config::without_credentials).unwrap_or_default();
+        let default = refs.origin_head.as_ref().and_then(|name| name.strip_prefix(b"refs/remotes/origin/"));
+        let base_ref = default.or(refs.short_branch()).unwrap_or_default().as_bstr().to_string();
+        let head = refs.head.map(|id| id.to_string()).unwrap_or_default();
+        Ok(Facts { name: self.name().to_string(), remote_url: url.to_string(), head, base_ref })
+    }
+
+    /// The folder that a workspace for `root` has, in Git or not.
+    pub fn workspace_name(found: Option<&Self>, root: &Path) -> BString {
+        found.map_or_else(|| root.file_name().map_or(&b"repo"[..], OsStr::as_bytes).into(), Self::name)
+    }
+
     /// The root of the checkout that contains `folder`, as a guess that starts no process.
     pub fn likely_root(folder: &Path) -> Option<&Path> {
         let is_root = |folder: &&Path| [".git/HEAD", ".git"].iter().any(|name| folder.join(name).is_file());

@@ -2,7 +2,8 @@
 
 use std::time::Instant;
 
-use crabbox_core::{Error, ErrorKind, Result};
+use crabbox_core::{Error, ErrorKind, Result, id};
+use crabbox_leases::Leases;
 use crabbox_link::{Following, Place};
 use crabbox_runner::wire::{Ending, Exit, Role};
 
@@ -17,7 +18,14 @@ use crate::ui::Ui;
 
 pub fn attach(run: &RunId, timing_json: bool, ui: &Ui) -> Result<u8> {
     let (record, mut report) = find(run)?;
-    if let Some(status) = record.exit_code.filter(|_| !record.detached) {
+    let is_gone = id::is_canonical_lease_id(&record.lease_id)
+        && Leases::new(&config::folders()?).get(&record.lease_id)?.is_none();
+    if is_gone && record.exit_code.is_none() {
+        return Err(
+            ErrorKind::RunnerGone.error(format!("runner gone: lease {} has been released", record.lease_id))
+        );
+    }
+    if let Some(status) = record.exit_code.filter(|_| !record.detached || is_gone) {
         ui.line(format!(
             "{} has ended with status {status}, and its output has been delivered",
             record.run_id
@@ -56,7 +64,7 @@ fn find(run: &RunId) -> Result<(Record, Report)> {
 }
 
 fn follow(record: &Record, role: Role, report: &mut Report, ui: &Ui) -> Result<Exit> {
-    let (state, notices, started) = (config::folders()?.state, Notices::new(ui, false), Instant::now());
+    let (folders, notices, started) = (config::folders()?, Notices::new(ui, false), Instant::now());
     let place = Place {
         checkout: record.repo_root.clone().into(),
         transport: record.address.clone().resolve()?,
@@ -75,10 +83,16 @@ fn follow(record: &Record, role: Role, report: &mut Report, ui: &Ui) -> Result<E
     report.command = Some(started.elapsed());
     if let Ok(exit) = exit {
         run.leave();
-        report.record_end(&Runs::of(&state), exit);
+        report.record_end(&Runs::of(&folders.state), exit);
     }
     if record.detached && exit.as_ref().err().is_none_or(|error| error.kind == ErrorKind::RunnerGone) {
-        crabbox_leases::note_detached_run(&state, &record.lease_id, &record.run_id, false)?;
+        let leases = Leases::new(&folders);
+        leases.note_detached_run(&record.lease_id, &record.run_id, false)?;
+        if leases.get(&record.lease_id)?.is_some_and(|claim| claim.is_managed()) {
+            report.released =
+                leases.collect(&record.lease_id, None).transpose().map(|released| released.map(drop));
+            report.released.iter().filter_map(|it| it.as_ref().err()).for_each(|error| ui.line(error));
+        }
     }
     exit
 }

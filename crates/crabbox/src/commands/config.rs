@@ -18,7 +18,7 @@ pub fn act(action: Option<ConfigAction>, project: impl Fn() -> Result<Project>, 
         Some(ConfigAction::Show) => {
             let settings = project()?.settings;
             let lines = keys::all().flat_map(|setting| {
-                let note = if settings.text(setting).is_err() { ", not trusted" } else { "" };
+                let note = if settings.approved(setting).is_err() { ", not trusted" } else { "" };
                 let line = move |(value, source): &_| format!("{}={value} ({source}{note})", setting.key);
                 settings.layers(setting).iter().map(line)
             });

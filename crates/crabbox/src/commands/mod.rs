@@ -2,6 +2,9 @@
 
 pub mod attach;
 pub mod config;
+pub mod doctor;
+pub mod lease;
+pub mod providers;
 pub mod run;
 pub mod sync_plan;
 pub mod watch;

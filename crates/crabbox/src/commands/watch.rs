@@ -6,10 +6,11 @@ use std::time::{Duration, Instant};
 use crabbox_core::{Error, ErrorKind, Result, units};
 use crabbox_sync::{Scan, Signature};
 
-use super::run::run;
+use super::run::attempt;
 use super::run::stop::Stopper;
 use crate::args::Watch;
 use crate::project::Project;
+use crate::tenancy::Tenancy;
 use crate::ui::Ui;
 
 /// A file that never holds still delays a run by at most this many quiet periods.
@@ -17,7 +18,25 @@ const MOST_DEBOUNCES: usize = 20;
 
 /// The project is opened for each run, so that edits to its config count.
 pub fn watch(arguments: &Watch, open: impl Fn() -> Result<Project>, ui: &Ui) -> Result<u8> {
-    let (stopper, mut project) = (Stopper::listen(ui)?, open()?);
+    let project = open()?;
+    let settings = project.settings.clone();
+    let mut tenancy = Tenancy::new(&arguments.run.terms, &project);
+    tenancy.is_for_many_runs = true;
+    let status = repeat(arguments, project, open, &mut tenancy, ui).unwrap_or_else(|error| ui.error(&error));
+    Ok(match tenancy.end(status == 0, &settings, ui) {
+        Some(Err(error)) if status == 0 => error.kind.exit_code(),
+        _ => status,
+    })
+}
+
+fn repeat(
+    arguments: &Watch,
+    mut project: Project,
+    open: impl Fn() -> Result<Project>,
+    tenancy: &mut Tenancy,
+    ui: &Ui,
+) -> Result<u8> {
+    let stopper = Stopper::listen(ui)?;
     let mut scan = Scan::watched(&project.checkout()?, project.rules()?)?;
     let [debounce, idle_exit] = [arguments.debounce, arguments.idle_exit].map(units::duration);
     ui.line(format!("watch root={} debounce={debounce} idle_exit={idle_exit}", project.root.display()));
@@ -25,7 +44,8 @@ pub fn watch(arguments: &Watch, open: impl Fn() -> Result<Project>, ui: &Ui) -> 
     loop {
         // Taken before the run's own look, so that no edit falls between the two.
         let seen = scan.signature();
-        let (status, error) = run(&arguments.run, &project, ui, &stopper);
+        let (report, outcome) = attempt(&arguments.run, &project, ui, &stopper, tenancy);
+        let status = report.finish(&outcome, arguments.run.verbose, arguments.run.timing_json, ui);
         let may_pass = |error: &Error| {
             runs > 1
                 && matches!(
@@ -36,7 +56,7 @@ pub fn watch(arguments: &Watch, open: impl Fn() -> Result<Project>, ui: &Ui) -> 
                         | ErrorKind::RunnerGone
                 )
         };
-        if stopper.reason().is_some() || error.is_some_and(|error| !may_pass(&error)) {
+        if stopper.reason().is_some() || outcome.is_err_and(|error| !may_pass(&error)) {
             return Ok(status);
         }
         let Some(changed) = await_change(scan, &seen, arguments, &project)? else {

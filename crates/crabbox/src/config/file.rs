@@ -109,6 +109,13 @@ impl<'de> Visitor<'de> for Section<'_> {
                 let value = if let Shape::List | Shape::GrowingList = setting.shape {
                     let items: Option<Vec<Option<String>>> = map.next_value()?;
                     Value::list(items.iter().flatten().flatten().map(String::as_str))
+                } else if setting.shape == Shape::Words {
+                    map.next_value::<Option<Vec<String>>>()?
+                        .filter(|words| !words.is_empty())
+                        .map(Value::List)
+                } else if setting.shape == Shape::Json {
+                    map.next_value::<Option<serde_json::Value>>()?
+                        .map(|structure| Value::Text(structure.to_string()))
                 } else {
                     let text = map.next_value::<Option<String>>()?.unwrap_or_default();
                     setting.parse(&text).map_err(|cause| A::Error::custom(format!("{key}: {cause}")))?

@@ -15,6 +15,14 @@ macro_rules! declare {
 }
 
 declare! {
+    TTL = Setting::new("ttl", Duration, "How long a new lease lasts at most")
+        .alias("lease.ttl").default("90m").variable("CRABBOX_TTL").flag("ttl");
+    IDLE_TIMEOUT = Setting::new("idleTimeout", Duration, "How long a lease lasts unused")
+        .alias("lease.idleTimeout").default("30m").variable("CRABBOX_IDLE_TIMEOUT").flag("idle-timeout");
+    READY_TIMEOUT = Setting::new("lease.readyTimeout", Duration, "How long a new machine may take to become ready")
+        .default("10m").variable("CRABBOX_READY_TIMEOUT");
+    CLASS = Setting::new("class", Text, "The machine's size, where the provider has sizes")
+        .default("standard").variable("CRABBOX_DEFAULT_CLASS").flag("class");
     EXCLUDE = Setting::new("sync.exclude", GrowingList, "Patterns that do not sync").alias("sync.excludes");
     INCLUDE = Setting::new("sync.include", GrowingList, "If set, only these paths sync").alias("sync.includes");
     DELETE = Setting::new("sync.delete", Switch, "Remove synced files that the checkout no longer has")

@@ -7,7 +7,7 @@ pub mod trust;
 use std::env;
 use std::path::{Path, PathBuf};
 
-use crabbox_core::settings::{Settings, Shape, Source};
+use crabbox_core::settings::{Settings, Shape, Source, Value};
 use crabbox_core::{ErrorKind, Result};
 use crabbox_providers::Folders;
 
@@ -24,7 +24,8 @@ pub fn folders() -> Result<Folders> {
     };
     let config = config.join("crabbox");
     let state = given("XDG_STATE_HOME").map_or(config.join("state"), |state| state.join("crabbox"));
-    Ok(Folders { cache: given("XDG_CACHE_HOME").unwrap_or(cache).join("crabbox"), home, config, state })
+    let keys = given("XDG_STATE_HOME").map_or(&config, |_| &state).join("testboxes");
+    Ok(Folders { keys, cache: given("XDG_CACHE_HOME").unwrap_or(cache).join("crabbox"), home, config, state })
 }
 
 fn only_file() -> Option<PathBuf> {
@@ -73,6 +74,12 @@ pub fn load(folders: &Folders, root: &Path, flags: &SettingFlags, ui: &Ui) -> Re
         .filter_map(|(setting, text)| Some((*setting, text.clone(), Source::Flag(setting.flag?))));
     for (setting, text, source) in variables.chain(flags) {
         match setting.parse(&text) {
+            Ok(Some(Value::List(mut words)))
+                if setting.shape == Shape::Words && settings.source(setting) == Some(&source) =>
+            {
+                words.splice(..0, settings.words(setting)?.to_vec());
+                settings.set(setting, Value::List(words), source);
+            }
             Ok(Some(value)) => settings.set(setting, value, source),
             Ok(None) => {}
             Err(cause) if setting.shape == Shape::Switch && matches!(source, Source::Variable(_)) => {

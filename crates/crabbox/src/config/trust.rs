@@ -21,9 +21,7 @@ fn file(folders: &Folders, root: &Path) -> PathBuf {
 }
 
 fn asked(settings: &Settings) -> Values {
-    keys::all()
-        .filter_map(|setting| Some((setting.key.into(), settings.asks_for_trust(setting)?.into())))
-        .collect()
+    keys::all().filter_map(|setting| Some((setting.key.into(), settings.asks_for_trust(setting)?))).collect()
 }
 
 /// An approval that cannot be read approves nothing.

@@ -1,10 +1,12 @@
 //! The real `crabbox` binary, used as a person would. One test binary, because each one costs a link.
 
+mod access;
 mod command;
 mod config;
 mod faults;
 mod git;
 mod guards;
+mod leases;
 mod lifecycle;
 mod link;
 mod pull;

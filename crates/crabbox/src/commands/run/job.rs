@@ -5,8 +5,8 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 
 use crabbox_core::{Result, id};
+use crabbox_leases::Held;
 use crabbox_link::{Job, Place, Sync, Task};
-use crabbox_providers::Lease;
 use crabbox_sync::Options;
 
 use crate::args::Run;
@@ -19,20 +19,16 @@ pub fn helpers() -> Option<OsString> {
     Some(program.parent()?.into())
 }
 
-pub fn place(project: &Project, lease: &Lease) -> Place {
-    let Lease { id, transport, work_root, .. } = lease.clone();
+pub fn place(project: &Project, held: &Held) -> Place {
+    let (lease_id, transport, work_root) =
+        (held.claim.lease_id.clone(), held.transport.clone(), held.work_root.clone());
     let checkout = project.root.as_os_str();
-    let key = id::fingerprint(&[
-        checkout.as_bytes(),
-        id.as_bytes(),
-        transport.name().as_bytes(),
-        work_root.as_bytes(),
-    ]);
+    let key = id::fingerprint(&[checkout.as_bytes(), transport.name().as_bytes(), work_root.as_bytes()]);
     Place {
         checkout: checkout.into(),
         helpers: helpers().filter(|_| project.settings.switch(&keys::HELPER)),
-        cache: project.folders.cache.join("sync").join(key).into(),
-        lease_id: id,
+        cache: crabbox_link::cache_folder(&project.folders.cache, &lease_id).join(key).into(),
+        lease_id,
         transport,
         work_root,
     }

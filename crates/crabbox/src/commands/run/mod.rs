@@ -11,10 +11,8 @@ pub mod streams;
 
 use std::time::Instant;
 
-use crabbox_core::{Error, ErrorKind, Result, id};
-use crabbox_leases::Claim;
-use crabbox_link::{Client, Following, Happening, Notice, Outcome, Task};
-use crabbox_providers::Lease;
+use crabbox_core::{ErrorKind, Result, id};
+use crabbox_link::{Client, Following, Happening, Notice, Outcome, Place, Task};
 use crabbox_runner::wire::{Ending, Exit, Start};
 use crabbox_sync::Rules;
 use serde_json::json;
@@ -28,32 +26,53 @@ use crate::args::Run;
 use crate::config::keys;
 use crate::project::Project;
 use crate::runs::{self, Record, Runs};
+use crate::tenancy::{Occasion, Tenancy};
 use crate::ui::{Ui, print};
 
 /// How often a job is tried, if its link is lost before any command starts.
 const ATTEMPTS: usize = 4;
 
-/// Prints the outcome, and returns our exit status with the error behind it, if it is one of ours.
-pub fn run(arguments: &Run, project: &Project, ui: &Ui, stopper: &Stopper) -> (u8, Option<Error>) {
-    let mut report = Report::new(&project.root);
-    let (notices, runs) = (Notices::new(ui, arguments.verbose), Runs::of(&project.folders.state));
-    let outcome = Runner { arguments, project, ui, stopper, notices, runs, report: &mut report }.run();
-    report.stopped = stopper.reason();
-    stopper.release();
-    (report.finish(&outcome, arguments.verbose, arguments.timing_json, ui), outcome.err())
+pub fn run(arguments: &Run, project: &Project, ui: &Ui) -> Result<u8> {
+    let (stopper, mut tenancy) = (Stopper::listen(ui)?, Tenancy::new(&arguments.terms, project));
+    let (mut report, outcome) = attempt(arguments, project, ui, &stopper, &mut tenancy);
+    report.released = tenancy.end(report.has_passed(&outcome), &project.settings, ui);
+    Ok(report.finish(&outcome, arguments.verbose, arguments.timing_json, ui))
 }
 
-struct Runner<'a> {
+/// One run, which leaves the lease held.
+pub fn attempt(
+    arguments: &Run,
+    project: &Project,
+    ui: &Ui,
+    stopper: &Stopper,
+    tenancy: &mut Tenancy,
+) -> (Report, Result<Option<Exit>>) {
+    let mut report = Report::new(&project.root);
+    let (notices, runs) = (Notices::new(ui, arguments.verbose), Runs::of(&project.folders.state));
+    let outcome =
+        Runner { arguments, project, ui, stopper, notices, runs, tenancy, report: &mut report }.run();
+    // The machine may have gone or moved behind its link's back.
+    let is_unreachable = outcome.as_ref().is_err_and(|error| error.kind == ErrorKind::Unreachable);
+    if is_unreachable && report.command.is_none() && !arguments.script_stdin && tenancy.doubt() {
+        return attempt(arguments, project, ui, stopper, tenancy);
+    }
+    report.stopped = stopper.reason();
+    stopper.release();
+    (report, outcome)
+}
+
+struct Runner<'a, 't> {
     arguments: &'a Run,
     project: &'a Project,
     ui: &'a Ui,
     stopper: &'a Stopper,
     notices: Notices<'a>,
     runs: Runs,
+    tenancy: &'a mut Tenancy<'t>,
     report: &'a mut Report,
 }
 
-impl Runner<'_> {
+impl Runner<'_, '_> {
     /// `None` where no command is followed to its end.
     fn run(&mut self) -> Result<Option<Exit>> {
         let Self { arguments, project, ui, .. } = *self;
@@ -73,8 +92,11 @@ impl Runner<'_> {
         let command = self.persist(|runner| {
             // A new id each time, since the runner is told never to start one that was given up.
             let run_id = id::run_id(fastrand::u64(..));
-            let own =
-                [("CRABBOX_LEASE_ID", &lease.id), ("CRABBOX_RUN_ID", &run_id), ("CRABBOX_SLUG", &lease.slug)];
+            let own = [
+                ("CRABBOX_LEASE_ID", &lease.lease_id),
+                ("CRABBOX_RUN_ID", &run_id),
+                ("CRABBOX_SLUG", &runner.report.slug),
+            ];
             let start = invocation.as_ref().map(|invocation| Start {
                 script: invocation.script(arguments, &environment.exports(own)).into(),
                 streams: streams::wanted(arguments),
@@ -103,30 +125,30 @@ impl Runner<'_> {
         Ok(Some(exit))
     }
 
-    fn lease(&mut self) -> Result<(Lease, Client)> {
-        let Self { arguments, project, ui, .. } = *self;
-        let (adapter, was_chosen) = crabbox_providers::select(&project.settings)?;
-        if !was_chosen {
-            ui.line("no provider is set, so this runs in a workspace on this machine (see --provider)");
-        }
-        self.report.provider = adapter.name.into();
-        let lease = (adapter.resolve)(&project.request())?;
-        self.stopper.hold(Claim::take(
-            &project.folders.state,
-            &lease,
-            adapter.name,
-            &project.root,
-            arguments.reclaim,
-        )?);
-        (self.report.lease_id, self.report.slug) = (lease.id.clone(), lease.slug.clone());
-        self.report.lease = self.report.start.elapsed();
+    fn lease(&mut self) -> Result<(Place, Client)> {
+        let Self { arguments, project, ui, stopper, .. } = *self;
+        let notify = |notice| self.notices.show(notice);
+        let check =
+            || if arguments.no_sync { Ok(()) } else { project.scan()?.guard(&project.limits()).map(drop) };
+        let held = self.tenancy.take(&Occasion {
+            project,
+            ui,
+            stopper,
+            notify: &notify,
+            check: &check,
+            fixed_id: None,
+        })?;
+        let (place, is_fresh) = (job::place(project, held), held.is_fresh);
+        self.report.note_lease(&held.claim);
 
-        let settings = &project.settings;
-        let idle_timeout = settings.switch(&keys::LINK).then(|| settings.duration(&keys::LINK_IDLE_TIMEOUT));
-        let patience = settings.duration(&keys::QUEUE_TIMEOUT);
+        // A link for a machine that is about to go would save nothing.
+        let (settings, will_be_back) =
+            (&project.settings, self.tenancy.stays(is_fresh) || self.tenancy.is_for_many_runs);
+        let idle_timeout = (settings.switch(&keys::LINK) && will_be_back)
+            .then(|| settings.duration(&keys::LINK_IDLE_TIMEOUT));
         let client =
-            Client::new(job::place(project, &lease), idle_timeout, patience, &|it| self.notices.show(it))?;
-        Ok((lease, client))
+            Client::new(place.clone(), idle_timeout, settings.duration(&keys::QUEUE_TIMEOUT), &notify)?;
+        Ok((place, client))
     }
 
     fn persist<T>(&mut self, attempt: impl Fn(&mut Self) -> Result<T>) -> Result<T> {
@@ -142,8 +164,9 @@ impl Runner<'_> {
     }
 
     /// Syncs, and returns once the command, if there is one, has started.
-    fn start(&mut self, client: &Client, lease: &Lease, task: Task) -> Result<Option<Following>> {
+    fn start(&mut self, client: &Client, lease: &Place, task: Task) -> Result<Option<Following>> {
         let (run_id, notify) = (self.report.run_id.clone(), |notice: Notice| self.notices.show(notice));
+        self.tenancy.write_output(&run_id)?;
         if !self.arguments.sync_only {
             self.runs.add(&run_id, &self.record(lease))?;
         }
@@ -176,11 +199,11 @@ impl Runner<'_> {
         Ok(command)
     }
 
-    fn record(&self, lease: &Lease) -> Record {
+    fn record(&self, lease: &Place) -> Record {
         Record {
             run_id: self.report.run_id.clone(),
-            lease_id: lease.id.clone(),
-            slug: lease.slug.clone(),
+            lease_id: lease.lease_id.clone(),
+            slug: self.report.slug.clone(),
             provider: self.report.provider.clone(),
             repo_root: self.project.root.to_string_lossy().into(),
             address: lease.transport.address(),
@@ -198,7 +221,7 @@ impl Runner<'_> {
         let Report { run_id, lease_id, .. } = &*self.report;
         let answer = json!({ "runId": run_id, "leaseId": lease_id });
         print(if self.arguments.json { format!("{answer}\n") } else { format!("{run_id}\n") })?;
-        crabbox_leases::note_detached_run(&self.project.folders.state, lease_id, run_id, true)
+        self.tenancy.detach(run_id)
     }
 
     fn attend(&mut self, mut command: Following) -> Result<Exit> {

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use bstr::ByteSlice;
 use crabbox_core::{ErrorKind, Result, units};
+use crabbox_leases::Claim;
 use crabbox_link::Synced;
 use crabbox_runner::command::KILLED;
 use crabbox_runner::wire::{Ending, Exit};
@@ -12,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::stop::Reason;
 use crate::runs::{self, Runs};
-use crate::ui::Ui;
+use crate::ui::{Ui, or_dash};
 
 const TIMED_OUT: u8 = 124;
 const PHASE_MARK: &[u8] = b"CRABBOX_PHASE:";
@@ -51,8 +52,17 @@ impl Phases {
     }
 }
 
+struct Started(Instant);
+
+impl Default for Started {
+    fn default() -> Self {
+        Self(Instant::now())
+    }
+}
+
+#[derive(Default)]
 pub struct Report {
-    pub start: Instant,
+    start: Started,
     pub run_id: String,
     repository: String,
     pub provider: String,
@@ -65,6 +75,11 @@ pub struct Report {
     pub phases: Phases,
     pub stopped: Option<Reason>,
     pub is_detached: bool,
+    /// How the lease's release went, if it was to be released.
+    pub released: Option<Result<()>>,
+    machine_type: String,
+    idle_timeout: String,
+    stop_command: String,
 }
 
 /// How a run ended: our exit status, a name for JSON, and words if it needs any.
@@ -103,28 +118,27 @@ impl Verdict {
 
 impl Report {
     pub fn new(repository: &Path) -> Self {
-        let (run_id, provider, lease_id, slug, lease, sync, synced, command, phases, stopped, is_detached) =
-            Default::default();
-        let (start, repository) = (Instant::now(), repository.display().to_string());
-        Self {
-            start,
-            run_id,
-            repository,
-            provider,
-            lease_id,
-            slug,
-            lease,
-            sync,
-            synced,
-            command,
-            phases,
-            stopped,
-            is_detached,
+        Self { repository: repository.display().to_string(), ..Self::default() }
+    }
+
+    pub fn note_lease(&mut self, claim: &Claim) {
+        (self.provider, self.lease_id, self.slug) =
+            (claim.provider.clone(), claim.lease_id.clone(), claim.slug.clone());
+        (self.lease, self.machine_type) = (self.start.0.elapsed(), claim.labels.get("server_type").into());
+        if claim.is_managed() {
+            self.idle_timeout = claim.labels.idle_timeout().map(units::duration).unwrap_or_default();
+            self.stop_command = claim.stop_command();
         }
     }
 
+    pub fn has_passed(&self, outcome: &Result<Option<Exit>>) -> bool {
+        outcome
+            .as_ref()
+            .is_ok_and(|exit| exit.is_none_or(|exit| Verdict::of(exit, self.stopped).1 == "succeeded"))
+    }
+
     pub fn note_sync(&mut self, synced: Synced) {
-        (self.sync, self.synced) = (self.start.elapsed() - self.lease, synced);
+        (self.sync, self.synced) = (self.start.0.elapsed() - self.lease, synced);
     }
 
     /// The command's result matters more than its record, so a failure here is let pass.
@@ -151,6 +165,10 @@ impl Report {
                 Verdict(ui.error(error), ending, None)
             }
         };
+        let status = match &self.released {
+            Some(Err(error)) if status == 0 => error.kind.exit_code(),
+            _ => status,
+        };
         words.inspect(|words| ui.line(words));
         if self.is_detached {
             ui.line(format!("running on {}; follow it with `crabbox attach {}`", self.slug, self.run_id));
@@ -172,19 +190,22 @@ impl Report {
                 format!(" (synced {}, {syncing})", units::count(sent.written + sent.removed, "file"))
             }
         };
-        format!("exit {status} on {} in {}{sync}", self.slug, units::duration(self.start.elapsed()))
+        format!("exit {status} on {} in {}{sync}", self.slug, units::duration(self.start.0.elapsed()))
     }
 
     /// The fields that scripts parse. Those that no provider here has stay, as `-` or zero.
     fn full(&self, status: u8) -> String {
         let Self { provider, lease_id, slug, run_id, repository, synced: Synced { workdir, .. }, .. } = self;
-        let times = [self.lease, self.sync, self.command.unwrap_or_default(), self.start.elapsed()];
+        let times = [self.lease, self.sync, self.command.unwrap_or_default(), self.start.0.elapsed()];
+        let stop =
+            if self.stop_command.is_empty() { String::new() } else { format!("{:?}", self.stop_command) };
+        let [kind, stop, idle] = [&self.machine_type, &stop, &self.idle_timeout].map(|it| or_dash(it));
         let [lease, sync, command, total] = times.map(units::duration);
         format!(
             "run summary lease={lease} bootstrap=0s sync={sync} command={command} total={total} \
              end_to_end={total} sync_skipped={} exit={status}\n\
-             run details provider={provider} lease={lease_id} slug={slug} run={run_id} type=- \
-             repo={repository} workdir={workdir} actions=- stop_command=- idle_timeout=-",
+             run details provider={provider} lease={lease_id} slug={slug} run={run_id} type={kind} \
+             repo={repository} workdir={workdir} actions=- stop_command={stop} idle_timeout={idle}",
             self.sync_skipped()
         )
     }
@@ -198,8 +219,9 @@ impl Report {
             "command-failed" | "out-of-memory" => ("failed", "command-exit"),
             _ => ("failed", "provider-error"),
         };
-        let (total, sent) = (self.start.elapsed().as_millis(), self.synced.sent.as_ref());
-        let phases = self.command.map(|length| self.phases.json(self.start + self.lease + self.sync, length));
+        let (total, sent) = (self.start.0.elapsed().as_millis(), self.synced.sent.as_ref());
+        let phases =
+            self.command.map(|length| self.phases.json(self.start.0 + self.lease + self.sync, length));
         let mut report = json!({
             "provider": self.provider, "leaseId": self.lease_id, "slug": self.slug, "runId": self.run_id,
             "leaseMs": self.lease.as_millis(), "syncMs": self.sync.as_millis(),
@@ -210,6 +232,9 @@ impl Report {
             "exitCode": status, "runStatus": run_status, "errorKind": error_kind,
             "repoPath": self.repository, "workdir": self.synced.workdir.to_string(),
             "treeDigest": self.synced.digest, "ending": ending,
+            "machineType": self.machine_type, "stopCommand": self.stop_command, "idleTimeout": self.idle_timeout,
+            "leaseStopped": self.released.as_ref().map(Result::is_ok),
+            "leaseStopError": self.released.as_ref().and_then(|released| Some(&released.as_ref().err()?.cause)),
         });
         if let Some(fields) = report.as_object_mut() {
             fields.retain(|name, value| name == "provider" || !(value.is_null() || value == ""));

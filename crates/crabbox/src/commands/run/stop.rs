@@ -5,7 +5,6 @@ use std::time::Duration;
 use std::{process, thread};
 
 use crabbox_core::{Context, ErrorKind, Result};
-use crabbox_leases::Claim;
 use crabbox_link::Controller;
 use crabbox_runner::command::{OWN_GRACE, is_ignored};
 use crabbox_runner::locked;
@@ -42,7 +41,8 @@ pub struct Stopper(Arc<Mutex<State>>, Ui);
 
 #[derive(Default)]
 struct State {
-    claim: Option<Claim>,
+    farewell: Option<Box<dyn FnOnce() + Send>>,
+    ignores_interrupts: bool,
     terminal: Option<Termios>,
     controller: Option<Controller>,
     reason: Option<Reason>,
@@ -58,13 +58,23 @@ impl Stopper {
         Ok(stopper)
     }
 
-    pub fn hold(&self, claim: Claim) {
-        locked(&self.0).claim = Some(claim);
+    /// What to do if a signal ends us before the usual end. A further signal cuts it short.
+    pub fn before_exit(&self, farewell: impl FnOnce() + Send + 'static) {
+        locked(&self.0).farewell = Some(Box::new(farewell));
+    }
+
+    /// For while a child has the terminal.
+    pub fn leave_interrupts_to_child(&self) {
+        locked(&self.0).ignores_interrupts = true;
     }
 
     /// From here on, there is a command to stop.
     pub fn watch(&self, controller: Controller) {
-        locked(&self.0).controller = Some(controller);
+        let mut state = locked(&self.0);
+        if state.reason.is_some() {
+            controller.send(Control::Stop { signal: Signal::Kill, grace: Duration::ZERO });
+        }
+        state.controller = Some(controller);
     }
 
     /// Has keys go to the command's terminal as they are typed, until `end_command`.
@@ -87,11 +97,18 @@ impl Stopper {
 
     fn stop(&self, reason: Reason) {
         let mut state = locked(&self.0);
+        if state.ignores_interrupts && matches!(reason, Reason::Signal(SIGINT | SIGQUIT)) {
+            return;
+        }
         let is_repeat = state.reason.is_some();
         let first = *state.reason.get_or_insert(reason);
         let controller = state.controller.clone();
         drop(state);
-        let Some(controller) = controller else { self.exit(first) };
+        let Some(controller) = controller else {
+            let stopper = self.clone();
+            thread::spawn(move || stopper.exit(first));
+            return;
+        };
         let (signal, grace) = match reason {
             Reason::Signal(_) if is_repeat => (Signal::Kill, Duration::ZERO),
             Reason::Signal(SIGINT) => (Signal::Interrupt, USER_GRACE),
@@ -122,11 +139,12 @@ impl Stopper {
     pub fn release(&self) {
         self.1.end_progress();
         self.end_command();
-        locked(&self.0).claim = None;
     }
 
     fn exit(&self, reason: Reason) -> ! {
         self.release();
+        let farewell = locked(&self.0).farewell.take();
+        farewell.into_iter().for_each(|farewell| farewell());
         process::exit(reason.exit_code().into())
     }
 }

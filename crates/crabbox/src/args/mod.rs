@@ -1,5 +1,7 @@
 //! The command line. Flags that stand for a setting come from its declaration.
 
+pub mod lease;
+
 use std::ffi::OsString;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
@@ -7,9 +9,12 @@ use std::time::Duration;
 
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
-use crabbox_core::settings::Shape;
+use crabbox_core::settings::{Setting, Shape};
 use crabbox_core::{ErrorKind, Result, units};
 
+use self::lease::{
+    ClaimsAction, Copy, Enter, Json, List, Look, ProvidersAction, Status, Stop, Terms, Tunnel, Warmup,
+};
 use crate::config::keys;
 use crate::go_flags::{self, SettingFlags};
 
@@ -40,6 +45,46 @@ pub enum Command {
     },
     /// End a run and everything that it started
     Cancel(RunId),
+    /// Make a lease and keep it, for `run --id`
+    Warmup(Warmup),
+    /// End leases, and delete the machines that were made for them
+    #[command(visible_alias = "release")]
+    Stop(Stop),
+    /// Show your leases on every provider
+    List(List),
+    /// Show a lease's state in one line
+    Status(Status),
+    /// Show all that is known of a lease
+    Inspect(Look),
+    /// Push a lease's idle deadline back
+    Heartbeat(Look),
+    /// Release the leases that have expired and are not kept
+    Cleanup {
+        /// Only show which those are
+        #[arg(long)]
+        dry_run: bool,
+    },
+    /// Show the claims that bind leases to checkouts
+    #[command(subcommand)]
+    Claims(ClaimsAction),
+    /// Print the command that logs in to a lease
+    Ssh(Enter),
+    /// Open a shell in a lease's workspace
+    Connect(Enter),
+    /// Copy a file or folder to or from a lease
+    Cp(Copy),
+    /// Reach a lease's loopback port from this machine
+    Tunnel(Tunnel),
+    /// Check that a run would work
+    Doctor(Json),
+    /// List the providers, or describe one with its flags
+    Providers {
+        #[command(subcommand)]
+        action: Option<ProvidersAction>,
+        /// Print JSON
+        #[arg(long, global = true)]
+        json: bool,
+    },
     /// Show what would sync, without connecting
     SyncPlan(SyncPlan),
     /// Show the settings, or approve those of the repository
@@ -47,6 +92,8 @@ pub enum Command {
         #[command(subcommand)]
         action: Option<ConfigAction>,
     },
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
     /// Print the version
     Version,
 }
@@ -93,14 +140,11 @@ pub struct Run {
     #[arg(long, conflicts_with_all = ["no_sync", "sync_only"])]
     pub pull: bool,
     /// Print the run's id and leave it running
-    #[arg(long, conflicts_with_all = ["stdin", "tty", "pull", "sync_only"])]
+    #[arg(long, conflicts_with_all = ["stdin", "tty", "pull", "sync_only", "keep_on_failure", "stop_after"])]
     pub detach: bool,
     /// With --detach, print the run's and the lease's ids as JSON
     #[arg(long, requires = "detach")]
     pub json: bool,
-    /// Take over a lease that another checkout has claimed
-    #[arg(long)]
-    pub reclaim: bool,
     /// Print timings as one line of JSON on standard error
     #[arg(long)]
     pub timing_json: bool,
@@ -110,6 +154,8 @@ pub struct Run {
     /// The command and its arguments
     #[arg(value_name = "COMMAND")]
     pub words: Vec<OsString>,
+    #[command(flatten)]
+    pub terms: Terms,
 }
 
 #[derive(Args)]
@@ -125,8 +171,19 @@ pub struct Watch {
 }
 
 /// The flags of `run` that make no sense in a loop.
-const NOT_IN_WATCH: [&str; 8] =
-    ["script", "script_stdin", "stdin", "tty", "no_sync", "sync_only", "detach", "json"];
+const NOT_IN_WATCH: [&str; 11] = [
+    "script",
+    "script_stdin",
+    "stdin",
+    "tty",
+    "no_sync",
+    "sync_only",
+    "detach",
+    "json",
+    "stop_after",
+    "keep_on_failure",
+    "lease_output",
+];
 
 #[derive(Args)]
 #[group(required = true, multiple = false)]
@@ -167,21 +224,57 @@ pub enum ConfigAction {
     Trust,
 }
 
-pub fn command() -> clap::Command {
-    let flags = || {
-        keys::all().filter_map(|setting| {
-            let flag = Arg::new(setting.key).long(setting.flag?).help(setting.help);
-            Some(match setting.shape {
-                Shape::Switch => flag.action(ArgAction::SetTrue),
-                _ => flag.value_name("VALUE"),
-            })
-        })
+/// The commands that choose a provider, and so take every provider's flags.
+const WITH_PROVIDER: [&str; 14] = [
+    "run",
+    "watch",
+    "warmup",
+    "stop",
+    "list",
+    "status",
+    "inspect",
+    "heartbeat",
+    "cleanup",
+    "ssh",
+    "connect",
+    "cp",
+    "tunnel",
+    "doctor",
+];
+
+fn setting_flags(command: &str) -> impl Iterator<Item = Arg> {
+    let is_providers = |setting: &Setting| crabbox_providers::settings().any(|it| it.key == setting.key);
+    let applies = move |setting: &&Setting| match command {
+        _ if is_providers(setting) => true,
+        "run" | "watch" => true,
+        "warmup" => !setting.key.starts_with("sync."),
+        "heartbeat" => setting.key == keys::IDLE_TIMEOUT.key,
+        _ => false,
     };
-    let with_settings = |command: clap::Command| command.next_help_heading("Settings").args(flags());
+    keys::all().filter(applies).filter_map(move |setting| {
+        // A provider's own are shown by `providers describe`.
+        let is_hidden = is_providers(setting) && setting.key != crabbox_providers::PROVIDER.key;
+        let flag = Arg::new(setting.key)
+            .long(setting.flag?)
+            .help(setting.help)
+            .hide(is_hidden)
+            .help_heading("Settings");
+        Some(if setting.shape == Shape::Switch {
+            flag.action(ArgAction::SetTrue)
+        } else {
+            flag.value_name("VALUE")
+        })
+    })
+}
+
+pub fn command() -> clap::Command {
+    let add =
+        |all: clap::Command, name| all.mut_subcommand(name, |command| command.args(setting_flags(name)));
     let hide = |command: clap::Command, id| command.mut_arg(id, |flag| flag.hide(true));
-    Cli::command()
-        .mut_subcommand("run", with_settings)
-        .mut_subcommand("watch", |watch| NOT_IN_WATCH.into_iter().fold(with_settings(watch), hide))
+    WITH_PROVIDER
+        .into_iter()
+        .fold(Cli::command(), add)
+        .mut_subcommand("watch", |watch| NOT_IN_WATCH.into_iter().fold(watch, hide))
 }
 
 /// Exits by itself after help, the version or bad usage.

@@ -1,0 +1,162 @@
+//! What an adapter has to say. Waiting, retrying, journalling and ownership are the lease engine's.
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use crabbox_core::labels::Labels;
+use crabbox_core::settings::{Setting, Settings};
+use crabbox_core::{Result, id};
+use crabbox_link::Address;
+use serde::{Deserialize, Serialize};
+
+pub struct Adapter {
+    pub name: &'static str,
+    pub aliases: &'static [&'static str],
+    pub summary: &'static str,
+    /// What becomes of a lease that nobody releases, with this machine off.
+    pub guarantee: &'static str,
+    pub features: &'static [Feature],
+    pub settings: &'static [&'static Setting],
+    /// The claim fields that stand for a setting.
+    pub claim_fields: &'static [(&'static str, &'static Setting)],
+    /// Giving this setting on the command line or in the environment selects the adapter.
+    pub(crate) implied_by: Option<&'static Setting>,
+    pub kind: Kind,
+}
+
+pub enum Kind {
+    /// The machine is already there, so a lease is only a name for a workspace.
+    Standing(fn(&Request) -> Result<Standing>),
+    Managed(fn(&Request) -> Result<Box<dyn Provider>>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Feature {
+    /// Commands run with the user's own rights on this machine.
+    ThisMachine,
+    Ssh,
+    /// A create can be repeated for the same lease id, if `Provider::is_idempotent` agrees.
+    FixedLeaseId,
+    /// A requested slug is used as it is, or refused.
+    ExactSlug,
+    /// `--class` chooses the machine.
+    Sizes,
+}
+
+/// Where this user's files are.
+#[derive(Clone, Debug)]
+pub struct Folders {
+    pub home: PathBuf,
+    pub config: PathBuf,
+    pub state: PathBuf,
+    pub cache: PathBuf,
+    /// Holds a folder for each lease's host trust.
+    pub keys: PathBuf,
+}
+
+pub struct Request<'a> {
+    pub settings: &'a Settings,
+    pub folders: &'a Folders,
+    pub checkout: &'a Path,
+}
+
+pub struct Standing {
+    pub lease_id: String,
+    pub slug: String,
+    pub endpoint: Endpoint,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Endpoint {
+    pub address: Address,
+    /// Empty for the runner's default.
+    pub work_root: String,
+    /// Shell text that succeeds once the machine can be used. `None` if it can at once.
+    pub ready_check: Option<String>,
+}
+
+/// A lease as its provider is told of it.
+#[derive(Clone, Debug, Default)]
+pub struct Identity {
+    pub lease_id: String,
+    pub slug: String,
+    /// The machine's immutable id, or empty before that is known.
+    pub cloud_id: String,
+    pub labels: Labels,
+}
+
+impl Identity {
+    pub fn name(&self) -> String {
+        id::resource_name(&self.lease_id, &self.slug)
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Machine {
+    pub cloud_id: String,
+    pub name: String,
+    pub status: String,
+    pub server_type: String,
+    pub labels: Labels,
+    /// If the provider has told it already.
+    pub endpoint: Option<Endpoint>,
+}
+
+pub trait Provider: Send + Sync {
+    /// Names the account or engine. Absence from another one proves nothing.
+    fn scope(&self) -> Result<String>;
+    /// Fails with `ResultUnknown` if the machine may yet appear.
+    fn create(&self, lease: &Identity) -> Result<Machine>;
+    fn list(&self) -> Result<Vec<Machine>>;
+    fn endpoint(&self, lease: &Identity) -> Result<Endpoint>;
+    /// Deletes the machine with the lease's cloud id, and no other.
+    fn delete(&self, lease: &Identity) -> Result<()>;
+    /// Says in a line that it works, or fails with what is missing.
+    fn check(&self) -> Result<String>;
+
+    /// `None` only if the provider has answered, and has no such machine.
+    fn find(&self, lease: &Identity) -> Result<Option<Machine>> {
+        self.pick(lease, self.list()?)
+    }
+
+    /// The lease's machine among these.
+    fn pick(&self, lease: &Identity, machines: Vec<Machine>) -> Result<Option<Machine>> {
+        Ok(machines.into_iter().find(|machine| match lease.cloud_id.as_str() {
+            "" => {
+                machine.labels.get("lease") == lease.lease_id
+                    || (machine.labels.get("lease").is_empty() && machine.name == lease.name())
+            }
+            cloud_id => machine.cloud_id == cloud_id,
+        }))
+    }
+
+    fn touch(&self, _lease: &Identity) -> Result<()> {
+        Ok(())
+    }
+
+    /// The provider's own housekeeping.
+    fn tidy(&self, _is_dry_run: bool) -> Result<()> {
+        Ok(())
+    }
+
+    fn is_idempotent(&self) -> bool {
+        true
+    }
+}
+
+impl Request<'_> {
+    pub(crate) fn checkout_fingerprint(&self) -> String {
+        id::fingerprint(&[self.checkout.as_os_str().as_bytes()])
+    }
+
+    /// A path on this machine: from the home folder after `~/`, and else from the checkout.
+    pub(crate) fn path(&self, setting: &Setting) -> Result<Option<PathBuf>> {
+        let resolve = |text: &str| match Path::new(text).strip_prefix("~") {
+            Ok(rest) => self.folders.home.join(rest),
+            Err(_) => self.checkout.join(text),
+        };
+        Ok(self.settings.text(setting)?.map(resolve))
+    }
+}

@@ -1,0 +1,169 @@
+//! A world whose provider makes machines, with a saboteur between Crabbox and it.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::OnceLock;
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use crate::{Outcome, Runner, Sshd, World, installed, processes, signal};
+
+const IMAGE: &str = "localhost/crabbox-test:1";
+/// Hosts differ in their limits and cgroups. These settings work on the strictest.
+const CONTAINERS_CONF: &str = "[engine]\nruntime = \"runc\"\nevents_logger = \"none\"\n\
+    [containers]\ndefault_ulimits = [\"nofile=1024:1024\", \"nproc=4096:4096\"]\n";
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Vendor {
+    /// Real podman.
+    Container,
+    /// The example adapter, with a real sshd as each machine.
+    Protocol,
+    /// A stand-in for a vendor's CLI, likewise.
+    Declared,
+}
+
+pub struct Cloud {
+    pub world: World,
+    pub vendor: Vendor,
+    /// The user's config, as it was last written.
+    pub config: Value,
+}
+
+fn script(path: PathBuf, text: &str) -> PathBuf {
+    fs::write(&path, text).unwrap();
+    fs::set_permissions(&path, Permissions::from_mode(0o755)).unwrap();
+    path
+}
+
+/// Busybox alone, so that no registry is needed.
+fn ensure_image() {
+    static IS_MADE: OnceLock<()> = OnceLock::new();
+    IS_MADE.get_or_init(|| {
+        let make = r#"podman image exists "$1" && exit; cd "$(mktemp -d)"; mkdir bin root; mkdir -m 1777 tmp; cp "$2" bin
+            for name in $(bin/busybox --list); do [ -e "bin/$name" ] || ln -s busybox "bin/$name"; done
+            tar -cf - . | podman import --change ENV=PATH=/bin --change ENV=HOME=/root - "$1"; rm -r "$PWD""#;
+        Outcome::of(Command::new("sh").args(["-ec", make, "sh", IMAGE]).arg(installed("busybox"))).success();
+    });
+}
+
+impl Cloud {
+    pub const VENDORS: [Vendor; 3] = [Vendor::Container, Vendor::Protocol, Vendor::Declared];
+
+    pub fn new(program: impl AsRef<Path>, vendor: Vendor) -> Self {
+        let mut world =
+            World::new(program, if vendor == Vendor::Container { Runner::Local } else { Runner::Ssh });
+        world.forget_provider();
+        let (root, boxes) = (world.root.clone(), world.root.join("boxes"));
+        fs::create_dir(&boxes).unwrap();
+        let saboteur = script(root.join("saboteur"), include_str!("saboteur.sh"));
+        let ssh = || json!({ "host": "127.0.0.1", "user": Sshd::USER, "port": world.relay().port(), "trustProviderOutput": true });
+        let config = match vendor {
+            Vendor::Container => {
+                ensure_image();
+                let conf = script(root.join("containers.conf"), CONTAINERS_CONF);
+                // The engine's own storage is in the real home, unless it is root's.
+                let real = ["HOME", "XDG_RUNTIME_DIR"]
+                    .map(|name| format!("{name}={:?}", std::env::var(name).unwrap_or_default()));
+                let podman =
+                    format!("#!/bin/sh\n{} CONTAINERS_CONF={conf:?} exec podman \"$@\"\n", real.join(" "));
+                let podman = script(root.join("bin/engine"), &podman);
+                let runtime = script(
+                    root.join("runtime"),
+                    &format!("#!/bin/sh\nexec {saboteur:?} {root:?} {podman:?} \"$@\"\n"),
+                );
+                json!({ "provider": "docker", "localContainer": { "runtime": runtime, "image": IMAGE, "network": "none" } })
+            }
+            Vendor::Protocol => {
+                let example =
+                    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../examples/external/one-host.sh");
+                json!({ "provider": "external", "external": {
+                    "command": saboteur, "args": [root, example], "config": { "inventory": boxes, "ssh": ssh() }, "workRoot": "crabbox",
+                    "connection": { "ssh": { "trustProviderOutput": true } }, "capabilities": { "idempotentLeaseId": true },
+                } })
+            }
+            Vendor::Declared => {
+                let tool = script(root.join("boxctl"), include_str!("boxctl.sh"));
+                let call = |verb| json!({ "argv": [saboteur, root, tool, verb, "{{resourceName}}"], "env": { "BOXES": "{{config.boxes}}" } });
+                let mut list = call("ls");
+                list["output"] = "json-name-array".into();
+                json!({ "provider": "external", "external": {
+                    "lifecycle": { "acquire": call("new"), "release": call("rm"), "list": list }, "config": { "boxes": boxes },
+                    "connection": { "resourceName": "{{leaseId}}", "ssh": ssh() }, "workRoot": "crabbox",
+                } })
+            }
+        };
+        // It marks this world's machines among those of the tests that run beside it.
+        let mut cloud = Self { world, vendor, config };
+        cloud.config["class"] = cloud.mark().into();
+        cloud.save_config();
+        cloud
+    }
+
+    fn mark(&self) -> String {
+        self.world.root.file_name().unwrap().to_str().unwrap().into()
+    }
+
+    pub fn save_config(&self) {
+        let folder = self.world.home.join(".config/crabbox");
+        fs::create_dir_all(&folder).unwrap();
+        fs::write(folder.join("config.yaml"), self.config.to_string()).unwrap();
+    }
+
+    /// `step` is `create`, `list` or `delete`. A fault that ends in `once` passes by itself, and an empty one is none.
+    pub fn sabotage(&self, step: &str, fault: &str) {
+        fs::write(self.world.root.join(step), fault).unwrap();
+    }
+
+    pub fn calls(&self, step: &str) -> usize {
+        fs::read_to_string(self.world.root.join("calls"))
+            .unwrap_or_default()
+            .lines()
+            .filter(|call| *call == step)
+            .count()
+    }
+
+    /// What the provider itself has, by the ids that delete them.
+    pub fn machines(&self) -> Vec<String> {
+        let listing = match self.vendor {
+            Vendor::Container => format!("engine ps -aq --filter label=class={}", self.mark()),
+            _ => "ls ../boxes".into(),
+        };
+        self.world.sh(&listing).lines().map(String::from).collect()
+    }
+
+    /// As if by the provider's own console.
+    pub fn delete(&self, machine: &str) {
+        self.world.sh(&format!(
+            "{}{machine}",
+            if self.vendor == Vendor::Container { "engine rm -f " } else { "rm ../boxes/" }
+        ));
+    }
+
+    pub fn claims(&self) -> Vec<Value> {
+        let listing = Outcome::of(&mut self.world.crabbox(&["claims", "list", "--json"])).success().stdout;
+        serde_json::from_value(serde_json::from_str::<Value>(&listing).unwrap()["claims"].take()).unwrap()
+    }
+
+    pub fn wardens(&self) -> Vec<i32> {
+        processes(&format!("background-warden .* {}/", self.world.home.display()))
+    }
+}
+
+impl Drop for Cloud {
+    #[expect(clippy::print_stderr, reason = "the test harness shows it beside the failure")]
+    fn drop(&mut self) {
+        self.wardens().into_iter().for_each(|warden| signal(warden, Signal::KILL));
+        if self.vendor == Vendor::Container {
+            let remove =
+                format!("engine ps -aq --filter label=class={} | xargs -r engine rm -f", self.mark());
+            _ = self.world.command("sh").args(["-c", &remove]).output();
+        }
+        if std::thread::panicking() {
+            eprintln!("failed on the {:?} vendor", self.vendor);
+        }
+    }
+}

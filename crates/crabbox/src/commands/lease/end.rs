@@ -1,0 +1,86 @@
+//! `crabbox stop` and `crabbox cleanup`. One lease's failure does not spare the others.
+
+use crabbox_core::{ErrorKind, Result};
+use crabbox_leases::{Claim, Released};
+use crabbox_providers::Kind;
+
+use super::claim_of;
+use crate::args::lease::Stop;
+use crate::project::Project;
+use crate::tenancy::provider_filter;
+use crate::ui::{Ui, or_dash, print_lines};
+
+fn claims(project: &Project, ui: &Ui) -> Result<Vec<Claim>> {
+    let (filter, (mut claims, problems)) = (provider_filter(project)?, project.leases().all());
+    problems
+        .iter()
+        .for_each(|problem| ui.warn(format!("cannot read the claim {}: {}", problem.file, problem.message)));
+    claims.retain(|claim| filter.is_none_or(|provider| provider == claim.provider));
+    Ok(claims)
+}
+
+fn report(claim: &Claim, released: Released, ui: &Ui) {
+    let lease = &claim.lease_id;
+    ui.line(match released {
+        Released::Pending => {
+            format!("the machine of {lease} may yet appear, and will be released if it does")
+        }
+        Released::Done(Some(done)) if done.is_managed() => {
+            format!(
+                "deleted lease={lease} server={} name={}",
+                or_dash(&done.cloud_id),
+                done.identity().name()
+            )
+        }
+        Released::Done(_) => format!("released lease={lease} server={}", or_dash(&claim.cloud_id)),
+    });
+}
+
+pub fn stop(arguments: &Stop, project: &Project, ui: &Ui) -> Result<u8> {
+    let named = arguments.leases.iter().chain(&arguments.id).map(|name| claim_of(Some(name), project, ui));
+    let all = if arguments.all { claims(project, ui)? } else { Vec::new() };
+    let stop = |claim: Result<Claim>| {
+        let claim = claim?;
+        ui.progress(format!("releasing {}", claim.slug));
+        project
+            .leases()
+            .release(&claim.lease_id, Some(&project.settings))
+            .map(|released| report(&claim, released, ui))
+    };
+    let status = named
+        .chain(all.into_iter().map(Ok))
+        .filter_map(|claim| stop(claim).err())
+        .map(|error| ui.error(&error))
+        .max();
+    ui.end_progress();
+    Ok(status.unwrap_or(0))
+}
+
+pub fn cleanup(is_dry_run: bool, project: &Project, ui: &Ui) -> Result<u8> {
+    let configured = crabbox_providers::select(&project.settings).map(|(adapter, _)| adapter);
+    if let (Some(name), Ok(Kind::Standing(_))) =
+        (provider_filter(project)?, configured.as_ref().map(|adapter| &adapter.kind))
+    {
+        return Err(ErrorKind::Usage.error(format!("the {name} provider makes no machines to clean up")));
+    }
+    let (leases, mut status) = (project.leases(), 0);
+    for claim in
+        claims(project, ui)?.into_iter().filter(|claim| leases.is_collectable(claim).unwrap_or(false))
+    {
+        if is_dry_run {
+            print_lines([format!(
+                "would release lease={} slug={} provider={}",
+                claim.lease_id, claim.slug, claim.provider
+            )])?;
+            continue;
+        }
+        match leases.collect(&claim.lease_id, Some(&project.settings)) {
+            Ok(released) => released.into_iter().for_each(|released| report(&claim, released, ui)),
+            Err(error) => status = ui.error(&error),
+        }
+    }
+    if let Ok(Kind::Managed(open)) = configured.map(|adapter| &adapter.kind) {
+        open(&project.request())?.tidy(is_dry_run)?;
+    }
+    Ok(status)
+}

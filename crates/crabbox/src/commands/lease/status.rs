@@ -1,0 +1,202 @@
+//! `crabbox status`, `inspect` and `heartbeat`.
+
+use std::thread;
+use std::time::{Duration, Instant, SystemTime};
+
+use crabbox_core::labels::Labels;
+use crabbox_core::settings::Source;
+use crabbox_core::{ErrorKind, Result, units};
+use crabbox_leases::Claim;
+use crabbox_link::Transport;
+use serde::Serialize;
+use serde_json::json;
+
+use super::claim_of;
+use crate::args::lease::{Look, Status};
+use crate::config::keys;
+use crate::project::Project;
+use crate::ui::{Ui, or_dash, print_json, print_lines};
+
+const POLL: Duration = Duration::from_secs(5);
+/// The state of a lease whose provider has no such machine.
+pub const MISSING: &str = "missing";
+
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct View {
+    pub id: String,
+    pub slug: String,
+    pub provider: String,
+    target: &'static str,
+    state: String,
+    pub server_id: String,
+    pub server_type: String,
+    pub host: String,
+    pub network: &'static str,
+    ssh_host: String,
+    ssh_user: String,
+    ssh_port: String,
+    ssh_key: String,
+    last_touched_at: String,
+    idle_for: String,
+    pub idle_timeout: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub expires_at: String,
+    labels: Labels,
+    has_host: bool,
+    ready: bool,
+}
+
+impl View {
+    pub fn of(claim: &Claim, transport: Option<&Transport>, ready: bool) -> Self {
+        let (labels, touched) = (&claim.labels, claim.labels.time("last_touched_at"));
+        let idle_for = touched.and_then(|at| SystemTime::now().duration_since(at).ok()).unwrap_or_default();
+        let mut view = Self {
+            id: claim.lease_id.clone(),
+            slug: claim.slug.clone(),
+            provider: claim.provider.clone(),
+            target: "linux",
+            state: claim.state().into(),
+            server_id: claim.cloud_id.clone(),
+            server_type: labels.get("server_type").into(),
+            network: "local",
+            last_touched_at: touched.map(units::timestamp).unwrap_or_default(),
+            idle_for: units::duration(Duration::from_secs(idle_for.as_secs())),
+            idle_timeout: labels.idle_timeout().map(units::duration).unwrap_or_default(),
+            expires_at: labels.expires_at().map(units::timestamp).unwrap_or_default(),
+            labels: labels.clone(),
+            has_host: transport.is_some(),
+            ready,
+            ..Self::default()
+        };
+        if let Some(Transport::Ssh(ssh)) = transport {
+            (view.host, view.ssh_host, view.network) = (ssh.host.clone(), ssh.host.clone(), "public");
+            (view.ssh_user, view.ssh_port) = (ssh.user.clone(), ssh.port.clone());
+            view.ssh_key = ssh.target.key.clone().unwrap_or_default();
+        }
+        view
+    }
+
+    /// Asks the provider and the machine, and changes nothing.
+    fn observe(claim: &Claim, project: &Project) -> Result<Self> {
+        let endpoint = match project.leases().locate(claim, Some(&project.settings)) {
+            Err(error) if error.kind == ErrorKind::NotFound => {
+                let state = if claim.is_ready() { MISSING } else { claim.state() };
+                return Ok(Self { state: state.into(), ..Self::of(claim, None, false) });
+            }
+            endpoint => endpoint?,
+        };
+        let transport = endpoint.address.resolve()?;
+        let ready = claim.state() != "released"
+            && transport.probe(endpoint.ready_check.as_deref().unwrap_or(":")).is_ok();
+        Ok(Self::of(claim, Some(&transport), ready))
+    }
+
+    pub fn login(&self) -> String {
+        if self.ssh_host.is_empty() {
+            "-".into()
+        } else {
+            format!("{}@{}:{}", self.ssh_user, self.ssh_host, self.ssh_port)
+        }
+    }
+}
+
+fn pairs<'a>(fields: impl IntoIterator<Item = (&'a str, &'a str)>) -> Vec<String> {
+    fields.into_iter().map(|(name, value)| format!("{name}={}", or_dash(value))).collect()
+}
+
+pub fn status(arguments: &Status, project: &Project, ui: &Ui) -> Result<()> {
+    let (start, mut claim) = (Instant::now(), claim_of(arguments.lease.get(), project, ui)?);
+    let view = loop {
+        let view = View::observe(&claim, project)?;
+        let left = arguments.wait_timeout.saturating_sub(start.elapsed());
+        if !arguments.wait
+            || view.ready
+            || left.is_zero()
+            || matches!(&*view.state, MISSING | "released" | "failed")
+        {
+            break view;
+        }
+        ui.progress(format!("waiting for {}", claim.slug));
+        thread::sleep(POLL.min(left));
+        claim = claim_of(Some(&claim.lease_id), project, ui)?;
+    };
+    ui.end_progress();
+    let [ready, has_host] = [view.ready, view.has_host].map(|it| it.to_string());
+    let fields = [
+        ("slug", &*view.slug),
+        ("provider", &view.provider),
+        ("target", view.target),
+        ("windows_mode", ""),
+        ("state", &view.state),
+        ("type", &view.server_type),
+        ("host", &view.host),
+        ("pond", view.labels.get("pond")),
+        ("network", view.network),
+        ("ready", &ready),
+        ("has_host", &has_host),
+        ("idle_for", &view.idle_for),
+        ("idle_timeout", &view.idle_timeout),
+        ("expires", &view.expires_at),
+    ];
+    if arguments.json.is_wanted {
+        print_json(&view)
+    } else {
+        print_lines([format!("{} {}", view.id, pairs(fields).join(" "))])
+    }?;
+    match arguments.wait && !view.ready {
+        true => {
+            Err(ErrorKind::Unreachable
+                .error(format!("{} did not become ready; it is {}", view.slug, view.state)))
+        }
+        false => Ok(()),
+    }
+}
+
+pub fn inspect(arguments: &Look, project: &Project, ui: &Ui) -> Result<()> {
+    let view = View::observe(&claim_of(arguments.lease.get(), project, ui)?, project)?;
+    if arguments.json.is_wanted {
+        return print_json(&view);
+    }
+    let login = view.login();
+    let fields = [
+        ("id", &*view.id),
+        ("slug", &view.slug),
+        ("provider", &view.provider),
+        ("target", view.target),
+        ("windows_mode", ""),
+        ("state", &view.state),
+        ("server", &view.server_id),
+        ("host", &view.host),
+        ("network", view.network),
+        ("ssh", &login),
+        ("ssh_fallback_ports", ""),
+        ("idle_for", &view.idle_for),
+        ("idle_timeout", &view.idle_timeout),
+        ("last_touched", &view.last_touched_at),
+        ("expires", &view.expires_at),
+    ];
+    print_lines(
+        pairs(fields)
+            .into_iter()
+            .chain(view.labels.0.iter().map(|(name, value)| format!("label.{name}={value}"))),
+    )
+}
+
+pub fn heartbeat(arguments: &Look, project: &Project, ui: &Ui) -> Result<()> {
+    let (claim, settings) = (claim_of(arguments.lease.get(), project, ui)?, &project.settings);
+    let is_given = matches!(settings.source(&keys::IDLE_TIMEOUT), Some(Source::Flag(_)));
+    let idle_timeout = is_given.then(|| settings.duration(&keys::IDLE_TIMEOUT));
+    let view =
+        View::of(&project.leases().heartbeat(&claim.lease_id, idle_timeout, Some(settings))?, None, true);
+    let View { id, slug, provider, state, last_touched_at, idle_timeout, expires_at, .. } = &view;
+    if arguments.json.is_wanted {
+        return print_json(&json!({
+            "id": id, "slug": slug, "provider": provider, "state": state,
+            "lastTouchedAt": last_touched_at, "idleTimeout": idle_timeout, "expiresAt": expires_at,
+        }));
+    }
+    let names = ["slug", "provider", "state", "idle_timeout", "last_touched", "expires"];
+    let values = [slug, provider, state, idle_timeout, last_touched_at, expires_at].map(String::as_str);
+    print_lines([format!("heartbeat lease={id} {}", pairs(names.into_iter().zip(values)).join(" "))])
+}

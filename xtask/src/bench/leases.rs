@@ -1,0 +1,45 @@
+//! What leases cost: a one-shot container, and a long list.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use crabbox_testkit::{Cloud, Outcome, Vendor};
+
+use super::Options;
+use super::speed::{Race, timed};
+use super::table::Table;
+
+const CLAIMS: u64 = 1000;
+
+pub fn container(program: &Path, options: &Options, table: &mut Table) {
+    let mut cloud = Cloud::new(program, Vendor::Container);
+    cloud.config["localContainer"]["runtime"] = "engine".into();
+    cloud.save_config();
+    let (world, image) = (&cloud.world, cloud.config["localContainer"]["image"].as_str().unwrap());
+    world.write("file", "content");
+    world.commit();
+    let by_hand = format!(
+        "id=$(engine run -d --rm --stop-timeout=0 --network=none {image} sleep 99); engine exec -i $id true; engine rm -fv $id"
+    );
+    let tools: [&dyn Fn(); 2] = [&|| _ = world.remote("true"), &|| _ = world.sh(&by_hand)];
+    let mut race = Race::default();
+    (0..options.repeats * 3).for_each(|_| race.lap(&tools, |tool| timed(tool)));
+    table.add("A one-shot container beside create, exec and remove by hand".into(), race.cells());
+}
+
+pub fn list(program: &Path, options: &Options, table: &mut Table) {
+    let cloud = Cloud::new(program, Vendor::Container);
+    let run = |command: &mut Command| Outcome::of(command).success().stdout;
+    run(&mut cloud.world.crabbox(&["warmup"]));
+    let (claims, first) = (cloud.world.home.join(".local/state/crabbox/claims"), cloud.claims().remove(0));
+    let first = first["leaseId"].as_str().unwrap();
+    let text = fs::read_to_string(claims.join(format!("{first}.json"))).unwrap();
+    for lease_id in (1..CLAIMS).map(|number| format!("cbx_{number:012x}")) {
+        fs::write(claims.join(format!("{lease_id}.json")), text.replace(first, &lease_id)).unwrap();
+    }
+    let list = || assert_eq!(run(&mut cloud.world.crabbox(&["list"])).lines().count() as u64, CLAIMS);
+    let mut race = Race::default();
+    (0..options.repeats).for_each(|_| race.lap(&[list], timed));
+    table.add(format!("`list` with {CLAIMS} claims"), race.cells());
+}
