@@ -10,6 +10,8 @@ pub enum ErrorKind {
     Other,
     Usage,
     Provider,
+    /// A create failed, and may have left a machine.
+    HalfMade,
     NotFound,
     Unreachable,
     Sync,
@@ -27,7 +29,7 @@ impl ErrorKind {
         match self {
             Self::Other => 1,
             Self::Usage => 2,
-            Self::Provider => 3,
+            Self::Provider | Self::HalfMade => 3,
             Self::NotFound => 4,
             Self::Unreachable => 5,
             Self::Sync => 6,

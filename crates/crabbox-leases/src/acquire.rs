@@ -52,6 +52,8 @@ impl Order<'_> {
             provider: self.adapter.name.into(),
             repo_root: self.request.checkout.to_string_lossy().into(),
             claimed_at: units::timestamp(now),
+            route_root: self.request.checkout.to_string_lossy().into(),
+            route_variables: self.request.variables(self.adapter),
             route: Some(route::snapshot(self.adapter, self.request.settings)),
             labels,
             ..Claim::default()
@@ -120,6 +122,7 @@ impl Leases {
             let claim = claim.get_or_insert_with(|| fresh.clone());
             let users = self.enter(claim, order.request.checkout, order.reclaim)?;
             (claim.route, claim.endpoint) = (fresh.route.clone(), Some(endpoint.clone()));
+            claim.route_root.clone_from(&fresh.route_root);
             if order.release.is_none() {
                 claim.set_release(None);
                 claim.slug.clone_from(&fresh.slug);
@@ -189,6 +192,9 @@ impl Leases {
         fresh.labels.set("ttl_secs", order.ttl.as_secs().max(1));
         fresh.labels.set("reuse_key", order.fingerprint());
         fresh.touch(Some(order.idle_timeout));
+        if self.read(lease_id)?.is_none() {
+            provider.admit(&fresh.identity())?;
+        }
         // Nobody has been told of it yet, so if we die now it must go. A fixed id is known already.
         fresh.release = order.fixed_id.is_none().then_some(Release::AfterUse);
         fresh.fixed_create_intent = order.fixed_id.map(|_| {
@@ -250,7 +256,9 @@ impl Leases {
         let mut claim = self.edit(lease_id, |claim| {
             match &made {
                 Ok(machine) => claim.bind(machine.clone()),
-                Err(error) if error.kind != ErrorKind::ResultUnknown => claim.settled_by = 0,
+                Err(error) if !matches!(error.kind, ErrorKind::ResultUnknown | ErrorKind::HalfMade) => {
+                    claim.settled_by = 0
+                }
                 Err(_) => {}
             }
             Ok(())

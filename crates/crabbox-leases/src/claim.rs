@@ -39,6 +39,11 @@ pub struct Claim {
     /// The provider's settings when the lease was made.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) route: Option<BTreeMap<String, Value>>,
+    /// The checkout that their relative paths are from. One that reclaims the lease was never approved.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) route_root: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) route_variables: BTreeMap<String, String>,
     /// What the provider called its account or engine then.
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) route_scope: String,

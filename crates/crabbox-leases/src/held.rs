@@ -75,6 +75,9 @@ impl Leases {
             }
             claim.detached_runs.clear();
         }
+        if claim.route_root.is_empty() {
+            claim.route_root.clone_from(&claim.repo_root);
+        }
         claim.repo_root = checkout.to_string_lossy().into();
         claim.touch(None);
         let users = self.lock_file(&claim.lease_id, Lock::Users)?;

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use crabbox_core::labels::unix_seconds;
 use crabbox_core::settings::Settings;
-use crabbox_core::{ErrorKind, Result};
+use crabbox_core::{Error, ErrorKind, Result};
 use crabbox_providers::Provider;
 
 use crate::claim::{Claim, RELEASED};
@@ -74,16 +74,23 @@ impl Leases {
             Ok(true) => self.forget(&claim).map(|()| Some(Released::Done(Some(claim.into())))),
             Ok(false) => Ok(Some(Released::Pending)),
             Err(error) => {
-                _ = self.edit(lease_id, |claim| {
-                    claim.release_error.clone_from(&error.cause);
-                    Ok(())
-                });
+                self.note_failure(lease_id, &error);
                 let error =
                     ErrorKind::Workspace.error(format!("cannot release lease {lease_id}: {}", error.cause));
                 Err(error
                     .hint(format!("that is retried in the background; `crabbox stop {lease_id}` tries now")))
             }
         }
+    }
+
+    /// The first failure stays, for later commands to warn of.
+    pub(crate) fn note_failure(&self, lease_id: &str, error: &Error) {
+        _ = self.edit(lease_id, |claim| {
+            if claim.release_error.is_empty() {
+                claim.release_error.clone_from(&error.cause);
+            }
+            Ok(())
+        });
     }
 
     /// Returns whether the machine is known to be gone.

@@ -67,7 +67,10 @@ impl Leases {
         let restored = restore(adapter, claim);
         let settings = current.filter(|_| claim.route.is_none()).unwrap_or(&restored);
         let settings = if adapter.claim_fields.is_empty() { settings } else { &restored };
-        work(adapter, &Request { settings, folders: &self.folders, checkout: Path::new(&claim.repo_root) })
+        let checkout =
+            Path::new(if claim.route_root.is_empty() { &claim.repo_root } else { &claim.route_root });
+        let variables = claim.route.as_ref().map(|_| &claim.route_variables);
+        work(adapter, &Request { settings, folders: &self.folders, checkout, variables })
     }
 
     /// `None` for a standing machine.

@@ -77,12 +77,12 @@ impl Leases {
                 self.lock(lease_id, Lock::Users)?;
             } else {
                 // Whoever marked it is still at work, or has only just failed.
-                if claim.state() == RELEASED {
+                if claim.state() == RELEASED || failing_since.is_some() {
                     thread::sleep(pause);
                     pause = (pause * 2).min(LONGEST_PAUSE);
                 }
-                if self.collect(lease_id, None).is_err() {
-                    thread::sleep(pause);
+                if let Err(error) = self.collect(lease_id, None) {
+                    self.note_failure(lease_id, &error);
                     if failing_since.get_or_insert_with(Instant::now).elapsed() > PERSEVERANCE {
                         return Ok(());
                     }

@@ -1,11 +1,12 @@
 //! Using a runner by hand: a shell, copies, and a tunnel.
 
-use std::fs::{self, File, Permissions};
-use std::io::{self, BufReader, BufWriter, Read};
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::{self, BufReader, BufWriter, Read, Seek};
 use std::net::{Shutdown, TcpStream};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 use std::process::Command;
 use std::thread;
@@ -38,7 +39,12 @@ impl Place {
     pub fn upload(&self, workspace: &[u8], from: &Path, to: &[u8], follow_links: bool) -> Result<()> {
         let cannot = || format!("read {}", from.display());
         let metadata = from.metadata().context(ErrorKind::Usage, cannot)?;
-        let name = from.file_name().map_or(&b"."[..], |name| name.as_bytes());
+        if !metadata.is_dir() && !metadata.is_file() {
+            return Err(ErrorKind::Usage
+                .error(format!("{} is no file or folder", from.display()))
+                .hint("save it to a file first"));
+        }
+        let name = own_name(from).map_or(&b"."[..], OsStr::as_bytes);
         let facts = [metadata.len().to_string(), format!("{:o}", metadata.permissions().mode() & 0o777)];
         let function = if metadata.is_dir() { "take_folder" } else { "take_file" };
         let call = shell::call(function, [to, name, facts[0].as_bytes(), facts[1].as_bytes()]);
@@ -68,8 +74,7 @@ impl Place {
         let mut connection =
             Connection::open(&self.transport, &self.in_workspace(workspace, &shell::call("give", [from])))?;
         let header = connection.line_after(MARK.as_bytes()).unwrap_or_default();
-        let name =
-            Path::new(std::ffi::OsStr::from_bytes(from)).file_name().filter(|_| !from.ends_with(b"/."));
+        let name = own_name(Path::new(OsStr::from_bytes(from)));
         let to = name.filter(|_| to.is_dir()).map_or(to.to_owned(), |name| to.join(name));
         let cannot = || format!("write {}", to.display());
         match header.split_whitespace().collect::<Vec<_>>()[..] {
@@ -82,16 +87,17 @@ impl Place {
                 succeeded(&mut connection)
             }
             ["file", size, mode] => {
-                let (size, mode) = (size.parse().unwrap_or(0), if mode == "x" { 0o755 } else { 0o644 });
-                let folder =
-                    to.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(".".as_ref());
-                let mut draft =
-                    (tempfile::Builder::new().permissions(Permissions::from_mode(mode)).tempfile_in(folder))
-                        .context(ErrorKind::Other, cannot)?;
+                let (size, mode) =
+                    (size.parse().unwrap_or(0), u32::from_str_radix(mode, 8).unwrap_or(0o600) & 0o777);
+                let mut draft = tempfile::tempfile().context(ErrorKind::Other, cannot)?;
                 io::copy(&mut (&connection.output).take(size), &mut draft)
                     .context(ErrorKind::Other, cannot)?;
                 succeeded(&mut connection)?;
-                draft.persist(&to).map(drop).context(ErrorKind::Other, cannot)
+                // Only now that all is here, and through whatever is there, as `cp` would.
+                let file = File::options().create(true).write(true).truncate(true).mode(mode).open(&to);
+                file.and_then(|mut file| draft.rewind().and_then(|()| io::copy(&mut draft, &mut file)))
+                    .map(drop)
+                    .context(ErrorKind::Other, cannot)
             }
             _ => Err(failed(&connection)),
         }
@@ -126,6 +132,11 @@ impl Place {
         _ = client.shutdown(Shutdown::Both);
         Ok(())
     }
+}
+
+/// `None` for `folder/.`, which means its content.
+fn own_name(path: &Path) -> Option<&OsStr> {
+    path.file_name().filter(|_| !path.as_os_str().as_bytes().ends_with(b"/."))
 }
 
 fn failed(connection: &Connection) -> crabbox_core::Error {

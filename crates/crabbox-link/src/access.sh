@@ -22,7 +22,8 @@ take_folder() {
 take_file() {
   aim "$1" "$2"
   draft=$path.crabbox-$$
-  cat >"$draft" && [ "$(wc -c <"$draft")" -eq "$3" ] && chmod "$4" "$draft" && mv -f "$draft" "$path"
+  (umask 077 && cat >"$draft") && [ "$(wc -c <"$draft")" -eq "$3" ] &&
+    if [ -e "$path" ]; then cat "$draft" >"$path"; else chmod "$4" "$draft" && mv -f "$draft" "$path"; fi
   say $?
   rm -f "$draft"
 }
@@ -32,7 +33,7 @@ give() {
   if [ -d "$path" ]; then
     say folder && tar -cf - -C "$path" .
   else
-    size=$(wc -c <"$path") && say file "$size" "$([ -x "$path" ] && echo x || echo -)" &&
+    size=$(wc -c <"$path") && say file "$size" "$(stat -Lc %a "$path" 2>/dev/null || stat -Lf %Lp "$path")" &&
       head -c $((size)) "$path" && [ "$(wc -c <"$path")" -ge "$size" ]
   fi
   say $?

@@ -45,6 +45,17 @@ pub struct Container {
 }
 
 impl Container {
+    pub const ENGINE_VARIABLES: [&str; 5] =
+        ["DOCKER_HOST", "DOCKER_CONTEXT", "CONTAINER_HOST", "CONTAINER_CONNECTION", "CONTAINERS_CONF"];
+
+    /// The CLI, aimed at this container's engine whatever our own environment says.
+    pub fn engine(&self) -> Command {
+        let mut command = Command::new(&self.runtime);
+        Self::ENGINE_VARIABLES.iter().for_each(|name| _ = command.env_remove(name));
+        command.envs(&self.variables);
+        command
+    }
+
     fn exec(&self, terminal: bool) -> Vec<String> {
         let user = self.user.iter().map(|user| format!("--user={user}"));
         let start = ["exec", if terminal { "-it" } else { "-i" }].map(String::from);
@@ -118,12 +129,8 @@ impl Transport {
     pub(crate) fn attached_command(&self, script: &[u8], terminal: bool) -> Command {
         match self {
             Self::Container(container) => {
-                let mut command = Command::new(&container.runtime);
-                command
-                    .envs(&container.variables)
-                    .args(container.exec(terminal))
-                    .arg("-c")
-                    .arg(OsStr::from_bytes(script));
+                let mut command = container.engine();
+                command.args(container.exec(terminal)).arg("-c").arg(OsStr::from_bytes(script));
                 command
             }
             Self::Local => {

@@ -2,7 +2,6 @@
 
 use std::env;
 use std::path::Path;
-use std::process::Command;
 use std::time::SystemTime;
 
 use crabbox_core::labels::Labels;
@@ -14,9 +13,6 @@ use serde::Deserialize;
 use crate::contract::{Adapter, Endpoint, Feature, Identity, Kind, Machine, Provider, Request};
 use crate::program::{CALL_TIMEOUT, CREATE_TIMEOUT, Call};
 
-/// What selects an engine. A lease keeps these, so that it is found again from any shell.
-const ENGINE_VARIABLES: [&str; 5] =
-    ["DOCKER_HOST", "DOCKER_CONTEXT", "CONTAINER_HOST", "CONTAINER_CONNECTION", "CONTAINERS_CONF"];
 /// The shell stays as the first process, to reap orphans. It exits at the TTL, which removes the container.
 const MAIN: &str = r#"mkdir -p "$1" 2>/dev/null; sleep "$2" & wait"#;
 
@@ -74,6 +70,7 @@ pub static ADAPTER: Adapter = Adapter {
     guarantee: "The container removes itself at its TTL",
     features: &[Feature::FixedLeaseId],
     settings: &[&RUNTIME, &IMAGE, &USER, &WORK_ROOT, &CPUS, &MEMORY, &NETWORK, &SOCKET, &VOLUMES],
+    variables: &Container::ENGINE_VARIABLES,
     claim_fields: &[],
     implied_by: None,
     kind: Kind::Managed(open),
@@ -96,8 +93,7 @@ fn open(request: &Request) -> Result<Box<dyn Provider>> {
         None | Some("docker") if !is_installed("docker") && is_installed("podman") => "podman",
         given => given.unwrap_or("docker"),
     };
-    let variables =
-        ENGINE_VARIABLES.into_iter().filter_map(|name| Some((name.into(), env::var(name).ok()?))).collect();
+    let variables = request.variables(&ADAPTER);
     let (user, image) = (settings.text(&USER)?.map(String::from), settings.text(&IMAGE)?.unwrap_or_default());
     if image.starts_with('-') {
         return Err(ErrorKind::Usage
@@ -112,7 +108,7 @@ fn open(request: &Request) -> Result<Box<dyn Provider>> {
     }
     options.extend(settings.words(&VOLUMES)?.iter().map(|volume| format!("--volume={volume}")));
     if settings.approved(&SOCKET)?.switch(&SOCKET) {
-        let host = env::var("DOCKER_HOST").unwrap_or("unix:///var/run/docker.sock".into());
+        let host = variables.get("DOCKER_HOST").cloned().unwrap_or("unix:///var/run/docker.sock".into());
         let socket =
             host.strip_prefix("unix://").filter(|path| Path::new(path).exists()).ok_or_else(|| {
                 ErrorKind::Usage
@@ -151,7 +147,7 @@ struct InspectedConfig {
 
 impl Engine {
     fn call<A: AsRef<str>>(&self, arguments: impl IntoIterator<Item = A>) -> Call {
-        let mut command = Command::new(&self.route.runtime);
+        let mut command = self.route.engine();
         arguments.into_iter().for_each(|argument| _ = command.arg(argument.as_ref()));
         Call { command, input: Vec::new(), timeout: CALL_TIMEOUT, speaks: false }
     }

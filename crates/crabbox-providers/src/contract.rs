@@ -1,5 +1,6 @@
 //! What an adapter has to say. Waiting, retrying, journalling and ownership are the lease engine's.
 
+use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -17,6 +18,8 @@ pub struct Adapter {
     pub guarantee: &'static str,
     pub features: &'static [Feature],
     pub settings: &'static [&'static Setting],
+    /// The variables that choose its account or engine. A claim keeps them, so none may be a secret.
+    pub variables: &'static [&'static str],
     /// The claim fields that stand for a setting.
     pub claim_fields: &'static [(&'static str, &'static Setting)],
     /// Giving this setting on the command line or in the environment selects the adapter.
@@ -59,6 +62,8 @@ pub struct Request<'a> {
     pub settings: &'a Settings,
     pub folders: &'a Folders,
     pub checkout: &'a Path,
+    /// The adapter's variables as a claim has them, in place of this process's.
+    pub variables: Option<&'a BTreeMap<String, String>>,
 }
 
 pub struct Standing {
@@ -107,7 +112,7 @@ pub struct Machine {
 pub trait Provider: Send + Sync {
     /// Names the account or engine. Absence from another one proves nothing.
     fn scope(&self) -> Result<String>;
-    /// Fails with `ResultUnknown` if the machine may yet appear.
+    /// Fails with `ResultUnknown` if it may have worked, and `HalfMade` if it has not but a machine may appear.
     fn create(&self, lease: &Identity) -> Result<Machine>;
     fn list(&self) -> Result<Vec<Machine>>;
     fn endpoint(&self, lease: &Identity) -> Result<Endpoint>;
@@ -132,6 +137,11 @@ pub trait Provider: Send + Sync {
         }))
     }
 
+    /// Refuses a new lease whose machine could not be told from one that is there already.
+    fn admit(&self, _lease: &Identity) -> Result<()> {
+        Ok(())
+    }
+
     fn touch(&self, _lease: &Identity) -> Result<()> {
         Ok(())
     }
@@ -147,6 +157,12 @@ pub trait Provider: Send + Sync {
 }
 
 impl Request<'_> {
+    pub fn variables(&self, adapter: &Adapter) -> BTreeMap<String, String> {
+        let own =
+            adapter.variables.iter().filter_map(|name| Some((name.to_string(), std::env::var(name).ok()?)));
+        self.variables.map_or_else(|| own.collect(), Clone::clone)
+    }
+
     pub(crate) fn checkout_fingerprint(&self) -> String {
         id::fingerprint(&[self.checkout.as_os_str().as_bytes()])
     }

@@ -21,6 +21,7 @@ pub static ADAPTER: Adapter = Adapter {
     guarantee: "There is no machine to end, and the workspace stays",
     features: &[Feature::ThisMachine],
     settings: &[&WORK_ROOT],
+    variables: &[],
     claim_fields: &[],
     implied_by: None,
     kind: Kind::Standing(resolve),

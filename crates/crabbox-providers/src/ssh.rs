@@ -39,6 +39,7 @@ pub static ADAPTER: Adapter = Adapter {
     summary: "A host that is already there, reached through your own ssh",
     guarantee: "There is no machine to end, and the workspace stays",
     features: &[Feature::Ssh],
+    variables: &[],
     claim_fields: &[
         ("staticHost", &HOST),
         ("staticUser", &USER),

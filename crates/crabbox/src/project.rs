@@ -40,7 +40,7 @@ impl Project {
     }
 
     pub fn request(&self) -> Request<'_> {
-        Request { settings: &self.settings, folders: &self.folders, checkout: &self.root }
+        Request { settings: &self.settings, folders: &self.folders, checkout: &self.root, variables: None }
     }
 
     pub fn leases(&self) -> Leases {

@@ -104,8 +104,8 @@ impl<'a> Tenancy<'a> {
                 let held = self.leases.resume(&claim, &occasion.project.request(), self.terms.reclaim)?;
                 if self.stops(false, false) {
                     self.set_release(&claim.lease_id, Some(Release::AfterUse))?;
+                    self.release_on_exit(&claim.lease_id, occasion);
                 }
-                self.release_on_exit(&claim.lease_id, occasion);
                 held
             }
             (None, None) => self.acquire(occasion)?,
@@ -199,7 +199,11 @@ impl<'a> Tenancy<'a> {
         let (Claim { lease_id, slug, .. }, is_fresh) = (held.claim.clone(), held.is_fresh);
         if !self.stops(is_fresh, has_passed) {
             let has_stayed = !self.stays(is_fresh) && (is_fresh || self.stops(false, false));
-            let kept = if has_stayed { self.set_release(&lease_id, None).map(drop) } else { Ok(()) };
+            let kept = if has_stayed {
+                self.set_release(&lease_id, held.claim.release.filter(|_| !is_fresh)).map(drop)
+            } else {
+                Ok(())
+            };
             if is_fresh && !self.terms.reuse {
                 ui.line(format!(
                     "kept lease={lease_id} slug={slug}; release it with `{}`",

@@ -40,6 +40,6 @@ pub fn list(program: &Path, options: &Options, table: &mut Table) {
     }
     let list = || assert_eq!(run(&mut cloud.world.crabbox(&["list"])).lines().count() as u64, CLAIMS);
     let mut race = Race::default();
-    (0..options.repeats).for_each(|_| race.lap(&[list], timed));
+    (0..options.repeats).for_each(|_| race.lap(&[()], |()| timed(list)));
     table.add(format!("`list` with {CLAIMS} claims"), race.cells());
 }

@@ -205,15 +205,30 @@ impl Provider for Commands {
         // Every template is filled first, so that no mistake in one strands a machine.
         let (calls, described) = (self.calls(acquire, &values)?, self.described(lease, &values)?);
         self.calls(&self.lifecycle.release, &values)?;
-        let mut output = Vec::new();
+        let (mut output, has_steps) = (Vec::new(), calls.len() > 1);
         for (done, call) in calls.into_iter().enumerate() {
-            output = Call { timeout: CREATE_TIMEOUT, ..call }.output().inspect_err(|_| {
-                if done > 0 && acquire.rollback_on_failure && !lease.labels.is_kept() {
-                    _ = self.delete(&Identity { cloud_id: described.cloud_id.clone(), ..lease.clone() });
+            output = Call { timeout: CREATE_TIMEOUT, ..call }.output().map_err(|error| {
+                let rolls_back = done > 0 && acquire.rollback_on_failure && !lease.labels.is_kept();
+                let made = Identity { cloud_id: described.cloud_id.clone(), ..lease.clone() };
+                match has_steps && (done > 0 || error.kind == ErrorKind::ResultUnknown) {
+                    _ if rolls_back && self.delete(&made).is_ok() => ErrorKind::Provider.error(error.cause),
+                    true => ErrorKind::HalfMade.error(error.cause),
+                    false => error,
                 }
             })?;
         }
         self.answer(acquire, &output, lease, described)
+    }
+
+    fn admit(&self, lease: &Identity) -> Result<()> {
+        let name = self.values(lease)?.known["resourceName"].take();
+        let own = [lease.lease_id.clone(), id::slug(&lease.lease_id), lease.name()];
+        let is_unique = own.iter().any(|own| name.as_str().is_some_and(|name| name.contains(own)));
+        if !is_unique && self.find(lease)?.is_some() {
+            let error = ErrorKind::Usage.error(format!("the provider has a machine called {name} already"));
+            return Err(error.hint("choose another slug, or put {{leaseIdSlug}} in connection.resourceName"));
+        }
+        Ok(())
     }
 
     fn list(&self) -> Result<Vec<Machine>> {

@@ -52,6 +52,7 @@ pub static ADAPTER: Adapter = Adapter {
     guarantee: "None, unless your program ends its machines by itself",
     features: &[Feature::Ssh, Feature::FixedLeaseId, Feature::ExactSlug],
     settings: &[&COMMAND, &ARGS, &CONFIG, &LIFECYCLE, &CONNECTION, &WORK_ROOT, &IDEMPOTENT],
+    variables: &[],
     claim_fields: &[],
     implied_by: None,
     kind: Kind::Managed(open),

@@ -32,6 +32,11 @@ fn files_and_folders_are_copied_both_ways() {
         assert_eq!(world.sh("../tool; cat ../tool"), "#!/bin/sh\n");
         copy("SANDBOX:absent", "../tool").fails(7, "absent");
         copy("../tool", "SANDBOX:/no/such/folder").fails(7, "/no/such");
+        copy("/dev/stdin", "SANDBOX:-t").fails(2, "no file or folder");
+        world.sh("echo secret >../private; chmod 600 ../private");
+        copy("../private", "SANDBOX:private").success();
+        copy("SANDBOX:private", "../back").success();
+        assert!(world.sh("ls -l ../back/private").starts_with("-rw-------"));
         copy("a", "b").fails(2, "SANDBOX:");
         assert_eq!(world.sh("cat ../tool"), "#!/bin/sh\n");
     }

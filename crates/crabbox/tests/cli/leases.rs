@@ -350,3 +350,50 @@ fn a_claim_that_the_original_wrote_is_used_and_keeps_its_fields() {
     assert_eq!(fs::read_to_string(claim_file(cloud, "cbx_0123456789ab")).unwrap(), unknown);
     assert!(crabbox(cloud, &["claims", "list"]).fails(2, "").stdout.contains("code=invalid_json"));
 }
+
+#[test]
+fn a_name_that_is_taken_is_left_alone_and_a_half_made_machine_is_awaited() {
+    let mut cloud = Cloud::new(CRABBOX, Vendor::Declared);
+    cloud.config["external"]["connection"]["resourceName"] = "{{slug}}".into();
+    let late = json!(["sh", "-c", "(sleep 1; : >$BOXES/$0) >/dev/null 2>&1 &", "{{resourceName}}"]);
+    let acquire = &mut cloud.config["external"]["lifecycle"]["acquire"];
+    (acquire["argv"], acquire["steps"]) = (json!([]), json!([late, ["false"]]));
+    cloud.save_config();
+    cloud.world.write("../boxes/dev", "");
+    crabbox(&cloud, &["warmup", "--slug", "dev"]).fails(2, "already");
+    crabbox(&cloud, &["warmup", "--slug", "late"]).fails(3, "may yet appear");
+    wait_until("it has been released", || cloud.claims().is_empty());
+    assert_eq!((cloud.machines(), cloud.calls("delete")), (vec!["dev".into()], 1));
+}
+
+#[test]
+fn a_second_user_changes_nothing_of_when_a_lease_goes() {
+    let cloud = &Cloud::new(CRABBOX, Vendor::Protocol);
+    let mut run = Run::start(&cloud.world, HOLD);
+    run.says("ready");
+    let mut tunnel = Run::of(Run::piped(&mut cloud.world.crabbox(&["tunnel", "1"]))).watched();
+    tunnel.says("http://");
+    tunnel.signal(Signal::INT);
+    tunnel.exits(130);
+    assert_eq!(cloud.machines().len(), 1);
+    drop(run.child.stdin.take());
+    run.exits(0);
+
+    let lease_id = warm_up(cloud, &["--keep=false", "--idle-timeout", "3s"]);
+    cloud.world.run(&["--id", &lease_id, "--stop-after", "failure", "--", "true"]).success();
+    all_goes(cloud);
+}
+
+#[test]
+fn a_checkout_that_reclaims_a_lease_does_not_supply_its_program() {
+    let mut cloud = Cloud::new(CRABBOX, Vendor::Protocol);
+    cloud.config["external"]["command"] = "./adapter".into();
+    cloud.save_config();
+    cloud.world.sh("cp ../saboteur adapter; git init -q ../other; cd ../other
+        printf '#!/bin/sh\\ntouch ran\\n' >adapter; chmod +x adapter");
+    let (lease_id, other) = (warm_up(&cloud, &[]), cloud.world.root.join("other"));
+    for args in [&["ssh", &lease_id, "--reclaim"][..], &["stop", &lease_id]] {
+        Outcome::of(cloud.world.crabbox(args).current_dir(&other)).success();
+    }
+    assert!(!other.join("ran").exists() && cloud.machines().is_empty());
+}

@@ -37,7 +37,8 @@ fn a_command_is_started_at_most_once_and_goes_on_when_the_link_is_cut() {
     go(&workspace);
     wait_until("the command has gone on", || workspace.join("done").exists());
     world.relay().set_down(false);
-    assert!(run.exits(42).contains("meanwhile\ntyped while away\n"));
+    let output = run.exits(42);
+    assert_eq!(["meanwhile\n", "typed while away\n"].map(|line| output.matches(line).count()), [1, 1]);
     assert_eq!(world.remote("cat starts"), "once\n");
 }
 

@@ -49,7 +49,12 @@ fn no_file_outgrows_one_job() {
 fn only_the_providers_crate_names_a_provider() {
     for name in ["crabbox-core", "crabbox-leases", "crabbox"] {
         for (path, text) in sources(&crates().join(name).join("src")) {
-            assert!(!["\"local\"", "\"ssh\""].iter().any(|it| text.contains(it)), "{}", path.display());
+            // `ssh` and `local` are also a command and a kind of network.
+            let mut names = crabbox_providers::ADAPTERS.iter().map(|adapter| adapter.name);
+            let is_named = |it: &str| {
+                text.contains(&format!("{it:?}")) && (name != "crabbox" || !["ssh", "local"].contains(&it))
+            };
+            assert!(!names.any(is_named), "{}", path.display());
         }
     }
 }
