@@ -24,7 +24,7 @@ const PAUSE: Duration = Duration::from_millis(5);
 
 /// A hard link that is made from an unwatched folder causes no event here, and nor do writes through it.
 /// Up to this many files are looked at for each run anyway. More are looked at between runs.
-pub const ALWAYS_AUDITED: usize = 4096;
+pub const ALWAYS_AUDITED: usize = 2048;
 
 pub struct Watcher {
     shared: Arc<Shared>,

@@ -109,7 +109,7 @@ fn writes_that_cause_no_event_in_the_folder_are_found_on_either_side() {
     assert_eq!(world.remote("cat a b; echo harm >also-b; echo harm >../far"), "1\n2\n");
     assert_eq!(world.remote("cat a b"), "1\n2\n");
 
-    for files in [0, 4200] {
+    for files in [0, 2100] {
         world.sh(&format!("rm -f d ../d; echo 0 >d; mkdir -p many; cd many; seq {files} | xargs -r touch"));
         warm_up(&world);
         world.remote("rm -f ../d; ln d ../d; echo harm >../d");
