@@ -240,7 +240,8 @@ impl Server {
                     let order = Order { run_id, owner, running: workspace.running(), start };
                     let started =
                         spare.take().ok_or_else(out_of_turn)?.start(&order, lock, self.output.as_fd());
-                    self.lend_stream(started.context(ErrorKind::Workspace, || "start the command")?)?;
+                    // If the spare has just died, the laptop learns that nothing started, and tries again.
+                    self.lend_stream(started.unwrap_or_else(|_| leave()))?;
                     return Ok(!is_detached);
                 }
                 _ => return Err(out_of_turn()),

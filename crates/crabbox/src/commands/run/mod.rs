@@ -9,7 +9,7 @@ pub mod report;
 pub mod stop;
 pub mod streams;
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crabbox_core::{ErrorKind, Result, id};
 use crabbox_link::{Client, Following, Happening, Notice, Outcome, Place, Task};
@@ -30,7 +30,9 @@ use crate::tenancy::{Occasion, Tenancy};
 use crate::ui::{Ui, print};
 
 /// How often a job is tried, if its link is lost before any command starts.
-const ATTEMPTS: usize = 4;
+const ATTEMPTS: u32 = 6;
+/// Grows by this much with each attempt.
+const PAUSE: Duration = Duration::from_millis(100);
 
 pub fn run(arguments: &Run, project: &Project, ui: &Ui) -> Result<u8> {
     let (stopper, mut tenancy) = (Stopper::listen(ui)?, Tenancy::new(&arguments.terms, project));
@@ -152,10 +154,11 @@ impl Runner<'_, '_> {
     }
 
     fn persist<T>(&mut self, attempt: impl Fn(&mut Self) -> Result<T>) -> Result<T> {
-        for _ in 1..ATTEMPTS {
+        for failures in 0..ATTEMPTS - 1 {
             match attempt(self) {
                 Err(error) if error.kind == ErrorKind::LinkLost => {
-                    self.ui.line(format!("{}; trying again", error.cause))
+                    self.ui.line(format!("{}; trying again", error.cause));
+                    std::thread::sleep(PAUSE * failures);
                 }
                 outcome => return outcome,
             }
