@@ -143,6 +143,9 @@ impl Session {
             Reply::Queued(holder) => holder,
             _ => return Err(out_of_turn()),
         };
+        if !holder.is_empty() {
+            self.request(&Request::Waiting)?;
+        }
         let (start, gave_up) = (Instant::now(), queue_timed_out(&holder, job.queue_timeout));
         self.deadline = Some((start + NOTICEABLE.min(job.queue_timeout), gave_up.clone()));
         let mut turn = self.receive();

@@ -20,8 +20,9 @@ impl Lock {
         File::options().create(true).truncate(false).read(true).write(true).open(state.join("lock")).map(Self)
     }
 
-    /// Takes the lock, or else returns the holder's run id. A holder with the same owner is asked to leave.
-    pub fn take(&self, owner: &str, run_id: &str) -> io::Result<Result<(), String>> {
+    /// Takes the lock, or else returns the holder's run id.
+    /// The run `older` is asked to leave, if it is the holder and has the same owner.
+    pub fn take(&self, owner: &str, run_id: &str, older: Option<&str>) -> io::Result<Result<(), String>> {
         match self.0.try_lock() {
             Ok(()) => {
                 self.sign(owner, run_id);
@@ -36,7 +37,8 @@ impl Lock {
         let [theirs, pid, run_id] = note.split_whitespace().collect::<Vec<_>>()[..] else {
             return Ok(Err(String::new()));
         };
-        if let Some(pid) = pid.parse().ok().and_then(Pid::from_raw).filter(|_| theirs == owner) {
+        let is_abandoned = theirs == owner && older == Some(run_id);
+        if let Some(pid) = pid.parse().ok().and_then(Pid::from_raw).filter(|_| is_abandoned) {
             _ = kill_process(pid, EVICTION);
         }
         Ok(Err(run_id.into()))

@@ -180,13 +180,17 @@ impl Server {
     fn lock(&self, open: &Open, workspace: &Workspace) -> Result<(Lock, bool)> {
         let cannot = || "lock the workspace";
         let lock = Lock::open(&workspace.state).context(ErrorKind::Workspace, cannot)?;
-        let take = || lock.take(&open.owner, &open.run_id).context(ErrorKind::Workspace, cannot);
-        let Err(holder) = take()? else { return Ok((lock, false)) };
-        self.send(&Reply::Queued(holder));
+        let take = |older| lock.take(&open.owner, &open.run_id, older).context(ErrorKind::Workspace, cannot);
+        let Err(holder) = take(None)? else { return Ok((lock, false)) };
+        self.send(&Reply::Queued(holder.clone()));
         if open.assumed.is_some() {
             self.skip_to_retry()?;
         }
-        while take()?.is_err() {
+        // A request from a link that has died can arrive late, and must not end the run that replaced it.
+        if !holder.is_empty() && !matches!(self.next_request()?, Request::Waiting) {
+            return Err(out_of_turn());
+        }
+        while take(Some(&holder))?.is_err() {
             thread::sleep(LOCK_POLL);
         }
         self.send(&Reply::Admitted);

@@ -20,7 +20,7 @@ use crate::tree::{Digest, Entry, Kind, Tree, TreeId};
 /// Starts the line that opens the stream. Whatever a login script printed before it is skipped.
 pub const GREETING: &str = "\u{1e}crabbox:";
 /// Follows the greeting. The number changes with any change to the types here.
-pub const HELLO: &str = "helper 3";
+pub const HELLO: &str = "helper 4";
 
 /// How much input may be on its way to a command that is not reading, so that signals get through.
 pub const INPUT_WINDOW: u64 = 4 << 20;
@@ -34,6 +34,8 @@ pub enum Request {
     Open(Open),
     /// Ends what was sent on an assumption that turned out wrong. The helper skips all of that.
     Retry,
+    /// Answers a `Queued` that names a run, which shows that this turn is newer than that run.
+    Waiting,
     /// Answered by `Listing`.
     List,
     Changes(Batch),
