@@ -49,6 +49,7 @@ impl Place {
         let function = if metadata.is_dir() { "take_folder" } else { "take_file" };
         let call = shell::call(function, [to, name, facts[0].as_bytes(), facts[1].as_bytes()]);
         let mut connection = Connection::open(&self.transport, &self.in_workspace(workspace, &call))?;
+        succeeded(&mut connection)?;
         let send = || match metadata.is_dir() {
             false => io::copy(&mut File::open(from)?.take(metadata.len()), &mut &connection.input).map(drop),
             true => {
@@ -99,7 +100,7 @@ impl Place {
                     .map(drop)
                     .context(ErrorKind::Other, cannot)
             }
-            _ => Err(failed(&connection)),
+            _ => Err(failed(&connection, &header)),
         }
     }
 
@@ -139,14 +140,13 @@ fn own_name(path: &Path) -> Option<&OsStr> {
     path.file_name().filter(|_| !path.as_os_str().as_bytes().ends_with(b"/."))
 }
 
-fn failed(connection: &Connection) -> crabbox_core::Error {
-    ErrorKind::Workspace.error(format!("the copy failed on the runner: {}", connection.last_words()))
+/// `answer` is a step's status and complaints, if those came.
+fn failed(connection: &Connection, answer: &str) -> crabbox_core::Error {
+    let reason = answer.split_once(' ').map_or_else(|| connection.last_words(), |(_, words)| words.into());
+    ErrorKind::Workspace.error(format!("the copy failed on the runner: {reason}"))
 }
 
 fn succeeded(connection: &mut Connection) -> Result<()> {
-    if connection.line_after(MARK.as_bytes()).is_ok_and(|status| status == "0") {
-        Ok(())
-    } else {
-        Err(failed(connection))
-    }
+    let answer = connection.line_after(MARK.as_bytes()).unwrap_or_default();
+    if answer.split(' ').next() == Some("0") { Ok(()) } else { Err(failed(connection, &answer)) }
 }

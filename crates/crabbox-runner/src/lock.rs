@@ -34,14 +34,14 @@ impl Lock {
         let mut note = [b' '; NOTE_LENGTH];
         self.0.read_at(&mut note, 0)?;
         let note = String::from_utf8_lossy(&note);
-        let [theirs, pid, run_id] = note.split_whitespace().collect::<Vec<_>>()[..] else {
+        let [theirs, pid, holder] = note.split_whitespace().collect::<Vec<_>>()[..] else {
             return Ok(Err(String::new()));
         };
-        let is_abandoned = theirs == owner && older == Some(run_id);
+        let is_abandoned = theirs == owner && older == Some(holder);
         if let Some(pid) = pid.parse().ok().and_then(Pid::from_raw).filter(|_| is_abandoned) {
             _ = kill_process(pid, EVICTION);
         }
-        Ok(Err(run_id.into()))
+        Ok(Err(holder.into()))
     }
 
     /// Names this process as the holder.

@@ -213,3 +213,42 @@ fn a_queued_run_heeds_new_excludes_and_can_be_canceled() {
         assert_eq!((output.contains("open\n"), output.contains("secret")), (!is_canceled, false));
     }
 }
+
+/// Each helper stands for one connection of the same checkout.
+#[test]
+fn a_late_request_from_a_dead_link_does_not_end_the_run_that_replaced_it() {
+    use std::io::{BufRead, BufReader};
+    use std::process::{Command, Stdio};
+
+    use crabbox_runner::frame;
+    use crabbox_runner::wire::{Check, Open, Reply, Request};
+
+    let world = world(Runner::Local);
+    let connect = |run_id: &str| {
+        let mut helper = Command::new(env!("CARGO_BIN_EXE_crabbox-runner"));
+        helper.current_dir(&world.root).env("HOME", &world.root).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut helper = helper.spawn().unwrap();
+        let mut replies = BufReader::new(helper.stdout.take().unwrap());
+        replies.skip_until(b'\n').unwrap();
+        let (name, run_id, owner) = ("workspace".into(), run_id.into(), "checkout".into());
+        let open =
+            Open { name, run_id, owner, check: Check::Stamps, streams: None, assumed: None, stays: false };
+        let mut ask = move |request: Request| {
+            _ = frame::write(helper.stdin.as_ref().unwrap(), &request);
+            frame::read::<Reply>(&mut replies).inspect_err(|_| _ = helper.wait()).ok()
+        };
+        (ask(Request::Open(open)), ask)
+    };
+    let (opened, mut current) = connect("run_current");
+    assert!(matches!(opened, Some(Reply::Opened(_))));
+
+    let (queued, mut late) = connect("run_late");
+    assert!(matches!(queued, Some(Reply::Queued(holder)) if holder == "run_current"));
+    assert!(matches!(late(Request::Close), Some(Reply::Failed(_))));
+    assert!(late(Request::Ping).is_none());
+    assert!(matches!(current(Request::List), Some(Reply::Listing(_))));
+
+    let (_, mut newer) = connect("run_newer");
+    assert!(matches!(newer(Request::Waiting), Some(Reply::Admitted)));
+    assert!(current(Request::List).is_none());
+}
