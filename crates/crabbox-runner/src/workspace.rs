@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs;
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -16,7 +16,7 @@ use rustix::fs::{AtFlags, CWD};
 use crate::command::end_abandoned_run;
 use crate::folder::{Access, Content, Cursor, open_folder, remove_all, unless_missing};
 use crate::frame::garbled;
-use crate::git::IndexRecipe;
+use crate::git::{IndexRecipe, Mapped};
 use crate::ledger::{Condition, Ledger};
 use crate::stage::{Stage, at};
 use crate::stamp::{Time, boot};
@@ -247,38 +247,42 @@ impl Workspace {
         Ok(())
     }
 
-    /// The index that an earlier commit wrote, if it is still there, and else nothing.
-    fn intact_index(&self, recipe: &IndexRecipe) -> Vec<u8> {
-        let (path, mut bytes) = (recipe.git_path("index"), Vec::new());
-        let opened = Cursor::new(&self.root, Access::Read).and_then(|mut cursor| cursor.open(&path));
-        if let (Some(entry), Ok((metadata, Content::File(mut file)))) = (self.tree().get(&path), opened)
-            && entry.stamp == Some(metadata.stamp())
-        {
-            _ = file.read_to_end(&mut bytes);
-        }
-        bytes
+    /// The index that an earlier commit wrote, if it is still there.
+    fn intact_index(&self, recipe: &IndexRecipe) -> Option<Mapped> {
+        let (path, mut cursor) = (recipe.git_path("index"), Cursor::new(&self.root, Access::Read).ok()?);
+        let (metadata, Content::File(file)) = cursor.open(&path).ok()? else { return None };
+        (self.tree().get(&path)?.stamp == Some(metadata.stamp())).then(|| git::map(&file).ok())?
     }
 
     fn make_git_files(
         &self,
         stage: &mut Stage,
-        earlier: &[Vec<u8>],
+        earlier: &[Option<Mapped>],
         edits: &BTreeMap<BString, Option<Entry>>,
     ) -> io::Result<()> {
-        let mut cursor = Cursor::new(&self.root, Access::Read)?;
-        for (stem, files) in std::mem::take(&mut stage.packs) {
-            let [pack, index] = git::pack_paths(&stem);
-            let files: Vec<_> = files.iter().map(|path| path.as_bstr()).collect();
-            let contents =
-                git::write_pack(stage.create_own(pack.as_bstr())?, &files, self.tree(), &mut cursor)?;
-            stage.create_own(index.as_bstr())?.write_all(&contents)?;
-        }
-        for (recipe, earlier) in std::mem::take(&mut stage.indexes).iter().zip(earlier) {
-            let rewritten = edits.keys().map(|path| path.as_bstr());
-            let contents = recipe.render(self.tree(), earlier, rewritten, |path| cursor.metadata(path))?;
-            stage.create_own(recipe.git_path("index").as_bstr())?.write_all(&contents)?;
-        }
-        stage.place(&self.state.join("stage"), &self.root)
+        let (tree, root, recipes) = (self.tree(), &self.root, std::mem::take(&mut stage.indexes));
+        let files = recipes.iter().map(|recipe| stage.create_own(recipe.git_path("index").as_bstr()));
+        let files = files.collect::<io::Result<Vec<_>>>()?;
+        std::thread::scope(|scope| {
+            let packing = scope.spawn(|| {
+                let mut cursor = Cursor::new(root, Access::Read)?;
+                std::mem::take(&mut stage.packs).into_iter().try_for_each(|(stem, files)| {
+                    let [pack, index] = git::pack_paths(&stem);
+                    let files: Vec<_> = files.iter().map(|path| path.as_bstr()).collect();
+                    let contents =
+                        git::write_pack(stage.create_own(pack.as_bstr())?, &files, tree, &mut cursor)?;
+                    stage.create_own(index.as_bstr())?.write_all(&contents)
+                })
+            });
+            let mut cursor = Cursor::new(root, Access::Read)?;
+            for ((recipe, earlier), file) in recipes.iter().zip(earlier).zip(files) {
+                let (earlier, rewritten) =
+                    (earlier.as_deref().unwrap_or_default(), edits.keys().map(|it| it.as_bstr()));
+                recipe.render(tree, earlier, rewritten, |path| cursor.metadata(path))?.write(file)?;
+            }
+            parallel::join(packing)
+        })?;
+        stage.place(&self.state.join("stage"), root)
     }
 
     fn stamp(&mut self, placed: Vec<(BString, Entry)>) -> io::Result<()> {

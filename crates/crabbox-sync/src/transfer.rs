@@ -90,6 +90,7 @@ impl<'a> Transfer<'a> {
 
     /// Makes the workspace equal to the checkout. `spared` is a path that `generate` will write.
     pub fn checkout(&mut self, scan: &Scan, options: &Options, spared: Option<&BStr>) -> Result<()> {
+        scan.doubt_touched();
         let Comparison { mut different, doubtful, surplus } = match &scan.touched {
             None => compare(scan.found(), self.tree().iter(), options.checksum),
             Some(touched) => {

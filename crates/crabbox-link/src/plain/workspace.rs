@@ -222,8 +222,8 @@ impl<'a> Workspace<'a> {
         archive.add_file(b"after", &batch(Condition::default(), tree))?;
 
         for recipe in self.indexes.drain(..) {
-            let index = recipe
-                .render(tree, b"", std::iter::empty(), |_| Ok(None))
+            let mut index = Vec::new();
+            (recipe.render(tree, b"", std::iter::empty(), |_| Ok(None)).and_then(|it| it.write(&mut index)))
                 .context(ErrorKind::Sync, || "write Git's index")?;
             archive.add_file(&staged(&recipe.git_path("index")), &index)?;
         }

@@ -1,11 +1,15 @@
 //! Git's index, as described in gitformat-index(5).
 
-use std::io;
+use std::borrow::Cow;
+use std::io::{self, Write};
+use std::iter::Peekable;
+use std::thread;
 
 use bstr::{BStr, BString, ByteSlice};
 use serde::{Deserialize, Serialize};
-use sha1::Digest as _;
 
+use super::records::{EXTENDED, LONGEST_COUNTED_NAME, Record, Records};
+use crate::parallel::join;
 use crate::stamp::Metadata;
 use crate::tree::{Entry, Kind, Tree};
 
@@ -17,7 +21,10 @@ pub struct IndexRecipe {
     pub sha256: bool,
     /// Sorted synced paths that get no entry of their own. One that ends in a slash is a whole folder.
     pub omitted: Vec<BString>,
+    /// In the index's order.
     pub added: Vec<IndexEntry>,
+    /// If known, the sorted paths beside the added ones whose entries may differ from those of the last recipe.
+    pub changed: Option<Vec<BString>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -34,7 +41,6 @@ pub struct IndexEntry {
 
 impl IndexEntry {
     pub const STAGE: u32 = 0x3000;
-    const EXTENDED: u32 = 0x4000;
     pub const ASSUME_VALID: u32 = 0x8000;
     pub const INTENT_TO_ADD: u32 = 1 << 29;
     pub const SKIP_WORKTREE: u32 = 1 << 30;
@@ -58,25 +64,68 @@ struct Row<'a> {
     unmodified: bool,
 }
 
-const STAT_LENGTH: usize = 40;
+impl Row<'_> {
+    fn encode(&self, name: &[u8], stat: &Metadata, file: &mut Vec<u8>) {
+        let ([c0, c1], [m0, m1], [user, group]) = (stat.changed.split(), stat.modified.split(), stat.owner);
+        let numbers = [c0, c1, m0, m1, 0, stat.inode as u32, self.mode, user, group, stat.size as u32];
+        let start = file.len();
+        file.extend(numbers.map(u32::to_be_bytes).as_flattened());
+        file.extend(self.id);
+        let flags = self.flags | name.len().min(LONGEST_COUNTED_NAME) as u32;
+        match flags >> 16 {
+            0 => file.extend((flags as u16).to_be_bytes()),
+            _ => file.extend((flags | EXTENDED).rotate_left(16).to_be_bytes()),
+        }
+        file.extend(name);
+        file.resize(start + (file.len() - start + 1).next_multiple_of(8), 0);
+    }
 
-/// The name, metadata and id of each entry in a file that `render` wrote.
-fn written_rows(file: &[u8], id_length: usize) -> impl Iterator<Item = (&[u8], &[u8], &[u8])> {
-    let (header, mut rest) = file.split_first_chunk::<12>().unwrap_or((&[0; 12], file));
-    let count = u32::from_be_bytes([header[8], header[9], header[10], header[11]]);
-    (0..count).map_while(move |_| {
-        let (stat, id) = rest.get(..STAT_LENGTH + id_length)?.split_at(STAT_LENGTH);
-        let is_extended = u32::from(*rest.get(STAT_LENGTH + id_length)?) << 8 & IndexEntry::EXTENDED != 0;
-        let start = STAT_LENGTH + id_length + if is_extended { 4 } else { 2 };
-        let name = &rest[start..start + rest.get(start..)?.find_byte(0)?];
-        rest = rest.get((start + name.len() + 1).next_multiple_of(8)..)?;
-        Some((name, stat, id))
-    })
+    /// Whether a record of the same name says the same, and has the file's metadata.
+    fn is_told_by(&self, record: &Record) -> bool {
+        (record.id, record.flags, record.number(Record::MODE)) == (self.id, self.flags, self.mode)
+            && record.number(0) != 0
+    }
 }
 
-fn stat_fields(stat: &Metadata, mode: u32) -> [[u8; 4]; 10] {
-    let ([c0, c1], [m0, m1], [user, group]) = (stat.changed.split(), stat.modified.split(), stat.owner);
-    [c0, c1, m0, m1, 0, stat.inode as u32, mode, user, group, stat.size as u32].map(u32::to_be_bytes)
+/// An index file without its checksum. Most of it is borrowed from the file that it replaces.
+pub struct Rendered<'a> {
+    earlier: &'a [u8],
+    pieces: Vec<Cow<'a, [u8]>>,
+    count: u32,
+    sha256: bool,
+}
+
+impl<'a> Rendered<'a> {
+    fn keep(&mut self, record: &Record<'a>) {
+        let offset = |part: &[u8]| part.as_ptr().addr() - self.earlier.as_ptr().addr();
+        match self.pieces.last_mut() {
+            Some(Cow::Borrowed(run)) if offset(run) + run.len() == offset(record.bytes) => {
+                *run = &self.earlier[offset(run)..][..run.len() + record.bytes.len()];
+            }
+            _ => self.pieces.push(record.bytes.into()),
+        }
+        self.count += 1;
+    }
+
+    fn add(&mut self, row: &Row, name: &[u8], stat: &Metadata) {
+        let mut bytes = self.pieces.pop_if(|last| matches!(last, Cow::Owned(_))).unwrap_or_default();
+        row.encode(name, stat, bytes.to_mut());
+        self.pieces.push(bytes);
+        self.count += 1;
+    }
+
+    pub fn write(&self, mut file: impl Write) -> io::Result<()> {
+        let sum = if self.sha256 { Self::sum::<sha2::Sha256> } else { Self::sum::<sha1::Sha1> };
+        thread::scope(|scope| {
+            let checksum = scope.spawn(|| sum(self));
+            self.pieces.iter().try_for_each(|piece| file.write_all(piece))?;
+            file.write_all(&join(checksum))
+        })
+    }
+
+    fn sum<D: sha1::Digest>(&self) -> Vec<u8> {
+        self.pieces.iter().fold(D::new(), D::chain_update).finalize().to_vec()
+    }
 }
 
 impl IndexRecipe {
@@ -84,12 +133,15 @@ impl IndexRecipe {
         bstr::concat([self.prefix.as_slice(), b".git/", name.as_bytes()]).into()
     }
 
-    fn implied<'a>(&'a self, tree: &'a Tree) -> impl Iterator<Item = Row<'a>> {
+    fn implied<'a>(
+        &'a self,
+        files: impl Iterator<Item = (&'a BStr, &'a Entry)>,
+    ) -> impl Iterator<Item = Row<'a>> {
         let covers = |omitted: &BString, path: &BStr| {
             omitted == path || (omitted.ends_with(b"/") && path.starts_with(omitted))
         };
         let mut omitted = self.omitted.iter().peekable();
-        tree.starting_with(&self.prefix).filter_map(move |(path, entry): (_, &Entry)| {
+        files.filter_map(move |(path, entry)| {
             while omitted.next_if(|next| **next < path && !covers(next, path)).is_some() {}
             let mode = git_mode(entry.kind, entry.permissions)?;
             let row = Row { path, mode, id: &entry.digest, flags: 0, unmodified: true };
@@ -97,63 +149,64 @@ impl IndexRecipe {
         })
     }
 
+    /// In the index's order.
+    fn rows<'a>(
+        &'a self,
+        files: impl Iterator<Item = (&'a BStr, &'a Entry)>,
+    ) -> impl Iterator<Item = Row<'a>> {
+        let (mut implied, mut added) = (self.implied(files).peekable(), self.added.iter().peekable());
+        std::iter::from_fn(move || {
+            implied.next_if(|row| added.peek().is_none_or(|next| row.path < next.path)).or_else(|| {
+                let IndexEntry { path, mode, id, flags, unmodified } = added.next()?;
+                Some(Row { path: path.as_bstr(), mode: *mode, id, flags: *flags, unmodified: *unmodified })
+            })
+        })
+    }
+
     /// The index file. With `metadata` from the workspace, Git need not read the files to trust them.
     ///
-    /// That is taken from the `earlier` file for entries that are the same, except at the sorted `rewritten` paths.
-    pub fn render<'p>(
-        &self,
-        tree: &Tree,
-        earlier: &[u8],
+    /// Entries that are the same are taken from the `earlier` file, except at the sorted `rewritten` paths.
+    pub fn render<'a: 'p, 'p>(
+        &'p self,
+        tree: &'p Tree,
+        earlier: &'a [u8],
         rewritten: impl Iterator<Item = &'p BStr>,
         mut metadata: impl FnMut(&BStr) -> io::Result<Option<Metadata>>,
-    ) -> io::Result<Vec<u8>> {
-        let mut rewritten = rewritten.peekable();
-        let mut file = Vec::with_capacity(earlier.len() + earlier.len() / 8);
-        let mut earlier = written_rows(earlier, if self.sha256 { 32 } else { 20 }).peekable();
-        let added = self.added.iter().map(|IndexEntry { path, mode, id, flags, unmodified }| Row {
-            path: path.as_bstr(),
-            mode: *mode,
-            id,
-            flags: *flags,
-            unmodified: *unmodified,
-        });
-        let mut rows: Vec<_> = self.implied(tree).chain(added).collect();
-        rows.sort_by_key(|row| (row.path, row.flags & IndexEntry::STAGE));
+    ) -> io::Result<Rendered<'a>> {
+        let records = Records::new(earlier, if self.sha256 { 32 } else { 20 });
+        let changed = self.changed.as_ref().filter(|_| records.is_some());
+        let some = changed.into_iter().flatten().filter_map(|path| Some((path.as_bstr(), tree.get(path)?)));
+        let all = changed.is_none().then(|| tree.starting_with(&self.prefix)).into_iter().flatten();
+        let name = |path: &'p [u8]| path.strip_prefix(&self.prefix[..]).unwrap_or(path);
+        let mut changed = changed.map(|paths| paths.iter().map(|path| name(path)).peekable());
+        let mut is_unchanged =
+            |record: &Record<'a>| changed.as_mut().is_some_and(|it| !reaches(it, record.name));
 
-        let version: u32 = if rows.iter().any(|row| row.flags >> 16 != 0) { 3 } else { 2 };
-        file.extend([*b"DIRC", version.to_be_bytes(), (rows.len() as u32).to_be_bytes()].as_flattened());
-        for row in rows {
-            let start = file.len();
-            let name = &row.path.as_bytes()[self.prefix.len().min(row.path.len())..];
-            while earlier.next_if(|(other, ..)| *other < name).is_some() {}
-            while rewritten.next_if(|other| *other < row.path).is_some() {}
-            let is_same = |(other, stat, id): &(&[u8], &[u8], &[u8])| {
-                *other == name
-                    && *id == row.id
-                    && stat[..4] != [0; 4]
-                    && stat[24..28] == row.mode.to_be_bytes()
-            };
-            match earlier.next_if(is_same).filter(|_| row.unmodified && rewritten.peek() != Some(&row.path)) {
-                Some((_, stat, _)) => file.extend(stat),
-                None => {
-                    let stat = if row.unmodified { metadata(row.path)? } else { None }.unwrap_or_default();
-                    file.extend(stat_fields(&stat, row.mode).as_flattened());
+        let (mut records, mut rewritten) = (records.unwrap_or_default().peekable(), rewritten.peekable());
+        let mut file = Rendered { earlier, pieces: Vec::new(), count: 0, sha256: self.sha256 };
+        for row in self.rows(some.chain(all)) {
+            let name = name(row.path);
+            let passed = std::iter::from_fn(|| records.next_if(|record| record.name < name));
+            passed.filter(&mut is_unchanged).for_each(|record| file.keep(&record));
+            match records.next_if(|record| record.name == name) {
+                Some(record)
+                    if row.unmodified && row.is_told_by(&record) && !reaches(&mut rewritten, row.path) =>
+                {
+                    file.keep(&record)
                 }
+                _ if row.unmodified => file.add(&row, name, &metadata(row.path)?.unwrap_or_default()),
+                _ => file.add(&row, name, &Metadata::default()),
             }
-            file.extend(row.id);
-            let flags = row.flags | name.len().min(0xfff) as u32;
-            match flags >> 16 {
-                0 => file.extend((flags as u16).to_be_bytes()),
-                _ => file.extend((flags | IndexEntry::EXTENDED).rotate_left(16).to_be_bytes()),
-            }
-            file.extend(name);
-            file.resize(start + (file.len() - start + 1).next_multiple_of(8), 0);
         }
-        let checksum = match self.sha256 {
-            true => sha2::Sha256::digest(&file).to_vec(),
-            false => sha1::Sha1::digest(&file).to_vec(),
-        };
-        file.extend(checksum);
+        records.filter(is_unchanged).for_each(|record| file.keep(&record));
+        let version: u32 = if self.added.iter().any(|entry| entry.flags >> 16 != 0) { 3 } else { 2 };
+        file.pieces.insert(0, [*b"DIRC", version.to_be_bytes(), file.count.to_be_bytes()].concat().into());
         Ok(file)
     }
+}
+
+/// Moves a sorted list up to `item`, and tells whether it has that.
+fn reaches<T: Ord>(list: &mut Peekable<impl Iterator<Item = T>>, item: T) -> bool {
+    while list.next_if(|next| *next < item).is_some() {}
+    list.peek() == Some(&item)
 }

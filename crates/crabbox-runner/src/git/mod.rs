@@ -2,10 +2,12 @@
 
 mod index;
 mod pack;
+mod records;
 
 pub use index::{IndexEntry, IndexRecipe, git_mode};
 pub(crate) use pack::write_pack;
 pub use pack::{PackWriter, pack_paths, zlib_stored};
+pub use records::{Mapped, Record, Records, map};
 
 /// The `.git` folders that sync has placed, each with its final slash.
 pub fn git_folders(tree: &crate::tree::Tree) -> impl Iterator<Item = &[u8]> {

@@ -1,9 +1,11 @@
 //! The tracked paths, with what Git remembers of each file.
 
-use bstr::BString;
+use std::fs::File;
+
+use bstr::{BString, ByteSlice};
 use crabbox_core::{Context, ErrorKind, Result};
-use crabbox_runner::git::IndexEntry;
-use crabbox_runner::stamp::Time;
+use crabbox_runner::git::{IndexEntry, Record, Records, map};
+use crabbox_runner::stamp::{Metadata, Time};
 use gix_hash::ObjectId;
 
 use super::{Checkout, TREE, parse_listing};
@@ -11,7 +13,7 @@ use super::{Checkout, TREE, parse_listing};
 const KEPT_FLAGS: u32 =
     IndexEntry::STAGE | IndexEntry::ASSUME_VALID | IndexEntry::INTENT_TO_ADD | IndexEntry::SKIP_WORKTREE;
 
-#[derive(Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Indexed {
     /// From the outermost checkout's root.
     pub path: BString,
@@ -27,6 +29,88 @@ pub(crate) struct Indexed {
 impl Indexed {
     pub fn is_conflicted(&self) -> bool {
         self.flags & IndexEntry::STAGE != 0
+    }
+
+    fn place(&self) -> (&[u8], u32) {
+        (&self.path, self.flags & IndexEntry::STAGE)
+    }
+}
+
+/// How the index differs from the entries that were read earlier.
+#[derive(Default)]
+pub(crate) struct Reindexed {
+    /// The positions of those that are gone or have changed, in order.
+    pub gone: Vec<usize>,
+    /// Each with the position of the earlier entry that it goes before, or replaces.
+    pub new: Vec<(usize, Indexed)>,
+    /// The tree that the index amounts to, if Git has noted one, as it does for a commit or a switch.
+    pub tree: Option<ObjectId>,
+    compared: usize,
+}
+
+impl Reindexed {
+    pub fn read(checkout: &Checkout, prefix: &[u8], earlier: &[Indexed]) -> Result<Self> {
+        let mut changes = match Self::skim(checkout, prefix, earlier) {
+            Some(changes) => changes,
+            None => read_index(checkout, prefix)?.iter().fold(Self::default(), |mut changes, entry| {
+                changes.compare(earlier, entry);
+                changes
+            }),
+        };
+        changes.gone.extend(changes.compared..earlier.len());
+        Ok(changes)
+    }
+
+    /// Copies only what has changed. `None` for an index that is split, sparse or damaged.
+    fn skim(checkout: &Checkout, prefix: &[u8], earlier: &[Indexed]) -> Option<Self> {
+        let file = File::open(checkout.git_folder.join("index")).ok()?;
+        let (written, bytes) = (Metadata::from(rustix::fs::fstat(&file).ok()?).modified, map(&file).ok()?);
+        let id_length = checkout.hash.len_in_bytes();
+        let (mut records, mut changes) = (Records::new(&bytes, id_length)?, Self::default());
+        let mut path = BString::from(prefix);
+        for record in &mut records {
+            let kept = record.cut.map_or(Some(prefix.len()), |cut| path.len().checked_sub(cut));
+            path.truncate(kept.filter(|&kept| kept >= prefix.len())?);
+            path.extend_from_slice(record.name);
+            let time = |at| Time::new(record.number(at).into(), record.number(at + 1).into());
+            let (changed, modified, size) = (time(0), time(2), record.number(Record::SIZE));
+            let entry = Indexed {
+                path,
+                id: ObjectId::try_from(record.id).ok()?,
+                mode: record.number(Record::MODE),
+                flags: record.flags & KEPT_FLAGS,
+                size,
+                stamp: index_stamp(size, modified, changed),
+                racy: modified >= written,
+            };
+            changes.compare(earlier, &entry);
+            path = entry.path;
+        }
+        for (signature, content) in records.extensions()? {
+            if signature == b"TREE" {
+                // The root's empty name, its counts, of which the first is negative if it is out of date, and its id.
+                let root = content.split_once_str("\n").filter(|(counts, _)| !counts.starts_with(b"\0-"));
+                changes.tree = root.and_then(|(_, rest)| ObjectId::try_from(rest.get(..id_length)?).ok());
+            }
+            // One in lower case changes what the entries mean.
+            signature[0].is_ascii_uppercase().then_some(())?;
+        }
+        Some(changes)
+    }
+
+    #[inline]
+    fn compare(&mut self, earlier: &[Indexed], entry: &Indexed) {
+        while let Some(old) = earlier.get(self.compared) {
+            if old == entry {
+                return self.compared += 1;
+            }
+            if old.place() >= entry.place() {
+                break;
+            }
+            self.gone.push(self.compared);
+            self.compared += 1;
+        }
+        self.new.push((self.compared, entry.clone()));
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod config;
 mod index;
+mod loose;
 mod refs;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
@@ -19,7 +20,8 @@ use crabbox_runner::tree::ancestors;
 use gix_hash::ObjectId;
 
 pub(crate) use config::{Config, USER_ATTRIBUTES};
-pub(crate) use index::{Indexed, index_stamp, read_index};
+pub(crate) use index::{Indexed, Reindexed, index_stamp, read_index};
+pub(crate) use loose::Loose;
 pub(crate) use refs::Refs;
 
 pub(crate) const GITLINK: u32 = 0o160_000;
@@ -182,6 +184,35 @@ impl Checkout {
             .collect())
     }
 
+    /// `git diff-tree`, kept from reading the index, which it does not need.
+    pub(crate) fn diff_tree(&self, arguments: &[&str]) -> Git {
+        let mut git = self.git(["diff-tree", "-r"].iter().chain(&RAW).chain(arguments));
+        git.command.env("GIT_INDEX_FILE", self.git_folder.join("no-index"));
+        git
+    }
+
+    /// From `base` to the index.
+    pub(crate) fn staged(&self, base: &str) -> Result<Vec<Difference>> {
+        parse_differences(
+            &self.git(["diff-index", "--cached"].iter().chain(&RAW).chain(&[base, "--"])).output()?,
+        )
+        .collect()
+    }
+
+    /// The same without reading the index, if the tree that it amounts to is known.
+    pub(crate) fn staged_since(
+        &self,
+        head: Option<ObjectId>,
+        indexed: Option<ObjectId>,
+    ) -> Result<Vec<Difference>> {
+        let base = head.unwrap_or(self.hash.empty_tree()).to_string();
+        let between = |tree: ObjectId| match head.and_then(|head| Loose::of(self).commit(head)) {
+            Some((committed, _)) if committed == tree => Some(Vec::new()),
+            _ => self.diff_tree(&[&base, &tree.to_string(), "--"]).output().ok(),
+        };
+        indexed.and_then(between).map_or_else(|| self.staged(&base), |it| parse_differences(&it).collect())
+    }
+
     pub(crate) fn git<A: AsRef<OsStr>>(&self, arguments: impl IntoIterator<Item = A>) -> Git {
         let mut command = git_in(&self.root);
         command.args(arguments);
@@ -297,7 +328,7 @@ pub(crate) struct Difference {
 }
 
 /// The options that `parse_differences` expects of `diff-tree` and `diff-index`.
-pub(crate) const RAW: [&str; 5] = ["--raw", "-z", "--no-renames", "--no-abbrev", "--ignore-submodules=none"];
+const RAW: [&str; 5] = ["--raw", "-z", "--no-renames", "--no-abbrev", "--ignore-submodules=none"];
 
 pub(crate) fn parse_differences(output: &[u8]) -> impl Iterator<Item = Result<Difference>> {
     let mut records = records(output);

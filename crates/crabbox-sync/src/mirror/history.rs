@@ -6,7 +6,7 @@ use bstr::{BString, ByteSlice};
 use crabbox_core::Result;
 use gix_hash::ObjectId;
 
-use crate::git::{Checkout, parse_ids};
+use crate::git::{Checkout, Loose, parse_ids};
 use crate::scan::Repository;
 
 /// A base further away than this is left out.
@@ -88,7 +88,7 @@ impl Tips {
     }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Commit {
     pub id: ObjectId,
     pub tree: ObjectId,
@@ -108,7 +108,8 @@ impl History {
     pub fn find(checkout: &Checkout, tips: &Tips, warnings: &mut Vec<String>) -> Result<Self> {
         let Some(head) = tips.head else { return Ok(Self::default()) };
         let mut chosen: BTreeSet<_> = tips.bases.iter().copied().chain([head]).collect();
-        let mut inner = match connect(checkout, &chosen, MOST_COMMITS)? {
+        let mut walker = Walker { checkout, boundary: Vec::new() };
+        let mut inner = match walker.connect(&chosen, MOST_COMMITS)? {
             Some(inner) => inner,
             None => {
                 warnings.push("the base ref shares no nearby history with HEAD, so the runner's Git lacks it; set sync.baseRef".into());
@@ -120,13 +121,13 @@ impl History {
             let all = chosen.iter().copied().chain([optional]).collect();
             if !chosen.contains(&optional)
                 && !inner.iter().any(|commit| commit.id == optional)
-                && let Some(wider) = connect(checkout, &all, inner.len() + MOST_OPTIONAL_COMMITS)?
+                && let Some(wider) = walker.connect(&all, inner.len() + MOST_OPTIONAL_COMMITS)?
             {
                 (chosen, inner) = (all, wider);
             }
         }
 
-        let edge = list(checkout, &["--no-walk"], &edge(&chosen, &inner), None)?;
+        let edge = walker.describe(edge(&chosen, &inner), &tips.cut)?;
         let sent: HashSet<_> = inner.iter().chain(&edge).map(|commit| commit.id).collect();
         let lacks_parent = |commit: &&Commit| !commit.parents.iter().all(|parent| sent.contains(parent));
         let mut shallow: BTreeSet<_> = edge.iter().filter(lacks_parent).map(|commit| commit.id).collect();
@@ -142,28 +143,78 @@ impl History {
     }
 }
 
-/// The commits between the tips and their common ancestor, or `None` if there are over `most`.
-fn connect(checkout: &Checkout, tips: &BTreeSet<ObjectId>, most: usize) -> Result<Option<Vec<Commit>>> {
-    let (mut inner, mut floors) = (Vec::new(), tips.clone());
-    // A side branch can lead from a tip to below the common ancestor. The second round connects those
-    // commits with it, or the runner would take them for further merge bases. Later ones make counts exact.
-    for round in 0..MOST_ROUNDS {
-        if floors.len() <= 1 || (round >= 2 && inner.len() > MOST_OPTIONAL_COMMITS) {
-            break;
+struct Walker<'a> {
+    checkout: &'a Checkout,
+    /// The commits at which walks have stopped.
+    boundary: Vec<Commit>,
+}
+
+impl Walker<'_> {
+    /// The commits between the tips and their common ancestor, or `None` if there are over `most`.
+    fn connect(&mut self, tips: &BTreeSet<ObjectId>, most: usize) -> Result<Option<Vec<Commit>>> {
+        // Two tips with one commit between them and the rest of history take a single `git`.
+        if let [one, other] = Vec::from_iter(tips)[..] {
+            let most = most.min(MOST_OPTIONAL_COMMITS);
+            let inner = self.list(&format!("--max-count={}", most + 1), format!("{one}...{other}\n"))?;
+            let has_root = inner.iter().any(|commit| commit.parents.is_empty());
+            if inner.len() <= most && edge(tips, &inner).len() == 1 && !has_root {
+                return Ok(Some(inner));
+            }
         }
-        let floor = merge_bases(checkout, "--octopus", floors)?.pop();
-        if floor.is_none() && round == 0 {
-            return Ok(None);
+        let (mut inner, mut floors) = (Vec::new(), tips.clone());
+        // A side branch can lead from a tip to below the common ancestor. The second round connects those
+        // commits with it, or the runner would take them for further merge bases. Later ones make counts exact.
+        for round in 0..MOST_ROUNDS {
+            if floors.len() <= 1 || (round >= 2 && inner.len() > MOST_OPTIONAL_COMMITS) {
+                break;
+            }
+            let floor = merge_bases(self.checkout, "--octopus", floors)?.pop();
+            if floor.is_none() && round == 0 {
+                return Ok(None);
+            }
+            let most = if round < 2 { most } else { most.min(MOST_COMPLETE_COMMITS) };
+            let range = lines(tips) + &floor.map(|id| format!("^{id}\n")).unwrap_or_default();
+            let wider = self.list(&format!("--max-count={}", most + 1), range)?;
+            if wider.len() > most {
+                return Ok((round >= 2).then_some(inner));
+            }
+            inner = wider;
+            floors = edge(tips, &inner);
         }
-        let most = if round < 2 { most } else { most.min(MOST_COMPLETE_COMMITS) };
-        let wider = list(checkout, &[&format!("--max-count={}", most + 1)], tips, floor)?;
-        if wider.len() > most {
-            return Ok((round >= 2).then_some(inner));
-        }
-        inner = wider;
-        floors = edge(tips, &inner);
+        Ok(Some(inner))
     }
-    Ok(Some(inner))
+
+    /// Asks Git only about the commits that are neither known nor loose.
+    fn describe(&mut self, mut ids: BTreeSet<ObjectId>, cut: &BTreeSet<ObjectId>) -> Result<Vec<Commit>> {
+        let (mut commits, mut loose) = (Vec::new(), Loose::of(self.checkout));
+        ids.retain(|&id| {
+            let read =
+                || loose.commit(id).map(|(tree, parents)| Commit { id, tree, parents, complete: true });
+            let known = self.boundary.iter().find(|commit| commit.id == id).cloned().or_else(read);
+            known.filter(|_| !cut.contains(&id)).map(|commit| commits.push(commit)).is_none()
+        });
+        if !ids.is_empty() {
+            commits.extend(self.list("--no-walk", lines(&ids))?);
+        }
+        Ok(commits)
+    }
+
+    fn list(&mut self, option: &str, range: String) -> Result<Vec<Commit>> {
+        let listing =
+            self.checkout.git(["rev-list", "--format=%m %H %T %P", "--boundary", option, "--stdin"]);
+        let mut commits = Vec::new();
+        for line in listing.input(range).output()?.lines().filter(|line| !line.starts_with(b"commit ")) {
+            if let [id, tree, parents @ ..] = &parse_ids(line.get(1..).unwrap_or_default())?[..] {
+                let commit = Commit { id: *id, tree: *tree, parents: parents.to_vec(), complete: true };
+                if line.starts_with(b"-") { &mut self.boundary } else { &mut commits }.push(commit);
+            }
+        }
+        Ok(commits)
+    }
+}
+
+fn lines(ids: &BTreeSet<ObjectId>) -> String {
+    ids.iter().map(|id| format!("{id}\n")).collect()
 }
 
 /// The tips and parents that are not among the inner commits.
@@ -181,22 +232,4 @@ fn merge_bases(
     let mut git = checkout.git(["merge-base", mode]);
     git.command.args(commits.into_iter().map(|id| id.to_string()));
     parse_ids(&git.answer()?)
-}
-
-fn list(
-    checkout: &Checkout,
-    options: &[&str],
-    tips: &BTreeSet<ObjectId>,
-    floor: Option<ObjectId>,
-) -> Result<Vec<Commit>> {
-    let range: String =
-        tips.iter().map(|id| format!("{id}\n")).chain(floor.map(|id| format!("^{id}\n"))).collect();
-    let listing = checkout.git(["rev-list", "--format=%H %T %P"].iter().chain(options).chain(&["--stdin"]));
-    let mut commits = Vec::new();
-    for line in listing.input(range).output()?.lines().filter(|line| !line.starts_with(b"commit ")) {
-        if let [id, tree, parents @ ..] = &parse_ids(line)?[..] {
-            commits.push(Commit { id: *id, tree: *tree, parents: parents.to_vec(), complete: true });
-        }
-    }
-    Ok(commits)
 }

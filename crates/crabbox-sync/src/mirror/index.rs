@@ -1,6 +1,6 @@
 //! The laptop's index, told by how it differs from the synced files.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use bstr::{BStr, ByteSlice};
 use crabbox_core::Result;
@@ -17,18 +17,33 @@ pub(super) struct Described {
     pub fingerprint: u128,
     /// An unmodified file was just rewritten, so the runner's index no longer recognises it.
     pub stale_metadata: bool,
+    /// The positions of the entries that were looked at. The others are as an earlier sync found them.
+    pub examined: Vec<usize>,
 }
 
 pub(super) fn describe(scan: &Scan, repository: &Repository, tree: &Tree, rewritten: &[&BStr]) -> Described {
-    let Repository { checkout, prefix, .. } = repository;
+    let Repository { checkout, prefix, tracked, .. } = repository;
     let sha256 = checkout.hash == gix_hash::Kind::Sha256;
     let mut recipe = IndexRecipe { prefix: prefix.clone(), sha256, ..IndexRecipe::default() };
     let sparse = checkout.config.switch("core.sparsecheckout") == Some(true);
     let (mut fingerprint, mut stale_metadata) = (Xxh3::new(), false);
-    let mut synced = tree.starting_with(prefix).peekable();
-    for (entry, state) in repository.tracked.entries() {
-        while synced.next_if(|(path, _)| *path < entry.path).is_some() {}
-        let file = synced.peek().filter(|(path, _)| *path == entry.path).map(|(_, file)| *file);
+    fingerprint.update(&tracked.fingerprint().to_le_bytes());
+    let examined = tracked.doubted();
+    // Walking beside the entries is quicker than looking each one up, unless they are few.
+    let are_few = examined.len() <= tracked.index.len() / 2;
+    let mut synced = (!are_few).then(|| tree.starting_with(prefix).peekable());
+    let touched = scan.touched.as_ref().filter(|_| are_few);
+    recipe.changed =
+        touched.map(|paths| paths.keys().filter(|path| path.starts_with(prefix)).cloned().collect());
+    for &at in &examined {
+        let (entry, state) = tracked.at(at);
+        let file = synced.as_mut().map_or_else(
+            || tree.get(&entry.path),
+            |synced| {
+                while synced.next_if(|(path, _)| *path < entry.path).is_some() {}
+                synced.peek().filter(|(path, _)| *path == entry.path).map(|(_, file)| *file)
+            },
+        );
         let flags = match state {
             State::Excluded => entry.flags | IndexEntry::SKIP_WORKTREE,
             // In a sparse checkout, Git drops the flag of a file that turns out to exist.
@@ -37,10 +52,10 @@ pub(super) fn describe(scan: &Scan, repository: &Repository, tree: &Tree, rewrit
         };
         let same_bytes = file.is_some_and(|file| file.digest == entry.id.as_bytes());
         let converted = !same_bytes && entry.mode != GITLINK && state.is_as_indexed(entry);
-        let numbers = [entry.mode, flags, converted.into()].map(u32::to_le_bytes);
-        [&entry.path, entry.id.as_bytes(), numbers.as_flattened()]
-            .into_iter()
-            .for_each(|part| fingerprint.update(part));
+        if flags != entry.flags || converted {
+            let numbers = [at as u32, flags, converted.into()];
+            fingerprint.update(numbers.map(u32::to_le_bytes).as_flattened());
+        }
         stale_metadata |= (same_bytes || converted) && rewritten.binary_search(&entry.path.as_bstr()).is_ok();
 
         if flags != 0
@@ -56,8 +71,12 @@ pub(super) fn describe(scan: &Scan, repository: &Repository, tree: &Tree, rewrit
                 flags,
                 unmodified: same_bytes || converted,
             });
+        } else {
+            tracked.set_regular(at..at + 1, flags == entry.flags && state.found().is_some());
+            recipe.changed.iter_mut().for_each(|changed| changed.push(entry.path.clone()));
         }
     }
+    recipe.changed = recipe.changed.map(|paths| BTreeSet::from_iter(paths).into_iter().collect());
     recipe.omitted.extend(repository.untracked.keys().cloned());
     let inner = scan.repositories.iter().map(|inner| &inner.prefix);
     recipe
@@ -65,7 +84,7 @@ pub(super) fn describe(scan: &Scan, repository: &Repository, tree: &Tree, rewrit
         .extend(inner.filter(|inner| inner.len() > prefix.len() && inner.starts_with(prefix)).cloned());
     recipe.omitted.extend([repository.full_path(b".git/"), ".crabbox/scripts/".into()]);
     recipe.omitted.sort();
-    Described { recipe, fingerprint: fingerprint.digest128(), stale_metadata }
+    Described { recipe, fingerprint: fingerprint.digest128(), stale_metadata, examined }
 }
 
 /// Whether the runner's index may have to change with a path that is about to be compared.

@@ -22,8 +22,9 @@ use gix_hash::ObjectId;
 use xxhash_rust::xxh3::Xxh3;
 
 use self::history::{Commit, History, Tips};
+use self::objects::Sorter;
 use self::packs::{Held, Packs};
-use crate::git::{USER_ATTRIBUTES, parse_id, parse_ids};
+use crate::git::{Loose, USER_ATTRIBUTES, parse_id, parse_ids};
 use crate::scan::{Repository, Scan};
 use crate::transfer::{Options, Transfer};
 
@@ -83,7 +84,7 @@ impl Mirror<'_> {
 
     /// Returns whether anything had to be done.
     fn update(&self, transfer: &mut Transfer, options: &Options, rewritten: &[&BStr]) -> Result<bool> {
-        let Repository { checkout, refs, prefix, .. } = self.repository;
+        let Repository { checkout, refs, prefix, tracked, .. } = self.repository;
         let tips = Tips::choose(self.repository, options.base_ref.as_deref(), &mut transfer.sent.warnings)?;
         let mut files = self.settings_files();
         let mut index = index::describe(self.scan, self.repository, transfer.tree(), rewritten);
@@ -119,8 +120,18 @@ impl Mirror<'_> {
         sent_refs.extend(tags);
 
         let mut packs = Packs::held(transfer, self.path("objects/pack/"), self.scan.rules.fingerprint());
-        let find = |earlier: Option<&_>| {
-            objects::wanted(self.scan, self.repository, &history, &packs.objects, has_stand_ins, earlier)
+        if packs.objects.is_empty() {
+            index.examined = (0..tracked.index.len()).collect();
+        }
+        let examined: Vec<_> = index.examined.iter().map(|&at| tracked.at(at)).collect();
+        let mut loose = Loose::of(checkout);
+        let mut find = |earlier: Option<&_>| {
+            Sorter::new(self.scan, self.repository, &packs.objects, &mut loose).wanted(
+                &history,
+                &examined,
+                has_stand_ins,
+                earlier,
+            )
         };
         // The laptop's Git may have pruned the earlier commit by now.
         let mut wanted = find(self.swap_head(transfer, &history).as_ref()).or_else(|_| find(None))?;
@@ -132,11 +143,12 @@ impl Mirror<'_> {
         transfer.sent.warnings.append(&mut wanted.warnings);
         let earlier = transfer.tree().starting_with(&replacements).filter(|_| !packs.objects.is_empty());
         wanted.withheld.extend(earlier.filter_map(|(path, _)| parse_id(&path[replacements.len()..]).ok()));
-        packs.add(transfer, self.repository, wanted.objects)?;
+        packs.add_synced(transfer, &examined, &mut wanted.objects)?;
+        packs.add(transfer, self.repository, wanted.objects, &mut loose)?;
 
         // A blob that must not travel is replaced by the empty one, so that diffs still work.
         let empty = checkout.hash.empty_blob();
-        for id in wanted.withheld.iter().filter(|id| **id != empty && !packs.objects.contains(*id)) {
+        for id in wanted.withheld.iter().filter(|id| **id != empty && !packs.objects.contains(id)) {
             files.insert(format!("{REPLACEMENTS}{id}").into(), format!("{empty}\n").into());
         }
         let hex = empty.to_string();

@@ -8,7 +8,9 @@ use gix_hash::ObjectId;
 
 use super::history::{Commit, History};
 use super::packs::{Held, Named};
-use crate::git::{Checkout, GITLINK, Object, RAW, TREE, parse_differences, parse_id, parse_listing};
+use crate::git::{
+    Checkout, Difference, GITLINK, Indexed, Loose, Object, TREE, parse_differences, parse_id, parse_listing,
+};
 use crate::scan::{Repository, Scan, State};
 
 /// Past this, only the withheld blobs that a diff can meet get a stand-in. Each is a file.
@@ -23,10 +25,11 @@ pub(super) struct Wanted {
 }
 
 /// Sorts the objects that the commits and the index name, less those that the runner has.
-struct Sorter<'a> {
+pub(super) struct Sorter<'a> {
     scan: &'a Scan,
     repository: &'a Repository,
     held: &'a Held,
+    loose: &'a mut Loose,
     wanted: Named,
     /// Blobs at paths that the index lacks. They travel unless Git ignores the path by now.
     former: BTreeSet<(BString, ObjectId)>,
@@ -36,7 +39,12 @@ struct Sorter<'a> {
     in_diffs: HashSet<ObjectId>,
 }
 
-impl Sorter<'_> {
+impl<'a> Sorter<'a> {
+    pub fn new(scan: &'a Scan, repository: &'a Repository, held: &'a Held, loose: &'a mut Loose) -> Self {
+        let (wanted, former, secret, unneeded, in_diffs) = Default::default();
+        Self { scan, repository, held, loose, wanted, former, secret, unneeded, in_diffs }
+    }
+
     fn sort(&mut self, path: &[u8], Object { mode, id }: Object, in_diff: bool) {
         if mode == GITLINK || self.held.contains(&id) {
             return;
@@ -54,87 +62,105 @@ impl Sorter<'_> {
             None => _ = self.secret.insert(id),
         }
     }
-}
 
-pub(super) fn wanted(
-    scan: &Scan,
-    repository: &Repository,
-    history: &History,
-    held: &Held,
-    has_stand_ins: bool,
-    earlier_head: Option<&Commit>,
-) -> Result<Wanted> {
-    let checkout = &repository.checkout;
-    let (wanted, former, secret, unneeded, in_diffs) = Default::default();
-    let mut sorter = Sorter { scan, repository, held, wanted, former, secret, unneeded, in_diffs };
-    sorter.wanted.extend(history.commits.iter().map(|commit| (commit.id, Default::default())));
+    /// Sorts what a tree has beside the held ones, if that can be read with no `git`, as after a commit.
+    fn sort_loose(&mut self, tree: ObjectId) -> Option<()> {
+        let mut pending = vec![(Vec::new(), tree)];
+        while let Some((folder, tree)) = pending.pop() {
+            for (name, object) in self.loose.tree(tree)? {
+                if !self.held.contains(&object.id) {
+                    let path = [&folder[..], &name].concat();
+                    self.sort(&path, object, true);
+                    pending.extend((object.mode == TREE).then(|| ([&path[..], b"/"].concat(), object.id)));
+                }
+            }
+        }
+        Some(())
+    }
 
-    // One commit is held or listed whole. The others are told by their difference from a neighbour.
-    let complete: HashMap<_, _> = history.commits.iter().filter(|c| c.complete).map(|c| (c.id, c)).collect();
-    let anchor = history.commits.iter().chain(earlier_head).find(|commit| held.contains(&commit.tree));
-    if let Some(anchor) = anchor.or_else(|| complete.get(&repository.refs.head?).copied()) {
-        if !held.contains(&anchor.tree) {
+    /// One commit is held or listed whole. The others are told by their difference from a neighbour.
+    fn sort_history(
+        &mut self,
+        history: &History,
+        may_lack_blobs: bool,
+        earlier_head: Option<&Commit>,
+    ) -> Result<()> {
+        let (Repository { checkout, refs, .. }, held) = (self.repository, self.held);
+        self.wanted.extend(history.commits.iter().map(|commit| (commit.id, Default::default())));
+        let complete: HashMap<_, _> =
+            history.commits.iter().filter(|c| c.complete).map(|c| (c.id, c)).collect();
+        let anchor = history.commits.iter().chain(earlier_head).find(|commit| held.contains(&commit.tree));
+        let Some(anchor) = anchor.or_else(|| complete.get(&refs.head?).copied()) else { return Ok(()) };
+        let is_anchored = held.contains(&anchor.tree);
+        if !is_anchored {
             let listing = checkout.git(["ls-tree", "-r", "-t", "-z", &anchor.tree.to_string()]).output()?;
             parse_listing(&listing)
-                .try_for_each(|listed| listed.map(|(path, object)| sorter.sort(path, object, false)))?;
+                .try_for_each(|it| it.map(|(path, object)| self.sort(path, object, false)))?;
         }
         let mut pairs = String::new();
-        // In a sparse checkout, a held tree lacks the hidden blobs that no diff needed at the time.
-        // The reason for a stand-in may have passed, too.
-        let may_lack_blobs =
-            has_stand_ins || repository.tracked.entries().any(|(_, state)| matches!(state, State::Hidden));
         for commit in complete.values().filter(|commit| may_lack_blobs || !held.contains(&commit.tree)) {
-            sorter.wanted.insert(commit.tree, Default::default());
-            let parent = commit
-                .parents
-                .first()
+            self.wanted.insert(commit.tree, Default::default());
+            let parent = (commit.parents.first())
                 .filter(|id| complete.contains_key(*id) && !history.shallow.contains(&commit.id));
-            if commit.id != anchor.id {
+            if commit.id != anchor.id
+                && (may_lack_blobs || !is_anchored || self.sort_loose(commit.tree).is_none())
+            {
                 pairs += &format!("{} {}\n", commit.id, parent.unwrap_or(&anchor.id));
             }
         }
-        if !pairs.is_empty() {
-            let mut diffs =
-                checkout.git(["diff-tree", "--stdin", "--no-commit-id", "-r", "-t"].iter().chain(&RAW));
-            // It would read the index, and needs none.
-            diffs.command.env("GIT_INDEX_FILE", checkout.git_folder.join("no-index"));
-            for difference in parse_differences(&diffs.input(pairs).output()?) {
-                let difference = difference?;
-                difference
-                    .old
-                    .into_iter()
-                    .chain(difference.new)
-                    .for_each(|side| sorter.sort(&difference.path, side, true));
-            }
+        if pairs.is_empty() {
+            return Ok(());
         }
-    }
-    for staged in &repository.staged {
-        staged.old.into_iter().chain(staged.new).for_each(|side| sorter.sort(&staged.path, side, true));
-    }
-    for entry in repository.tracked.index.iter().filter(|entry| !held.contains(&entry.id)) {
-        sorter.sort(&entry.path[repository.prefix.len()..], Object { mode: entry.mode, id: entry.id }, false);
+        let differences = checkout.diff_tree(&["--stdin", "--no-commit-id", "-t"]).input(pairs).output()?;
+        parse_differences(&differences).try_for_each(|it| it.map(|difference| self.sort_sides(&difference)))
     }
 
-    let Sorter { mut wanted, former, mut secret, unneeded, in_diffs, .. } = sorter;
-    // As when a secret was committed, then removed and ignored.
-    let ignored = checkout.ignored(former.iter().map(|(path, _)| path.as_slice()))?;
-    // The same bytes at an excluded path and at one that is gone stay behind. Not so at one that syncs.
-    secret.extend(former.iter().filter(|(path, _)| ignored.contains(path)).map(|(_, id)| *id));
-    secret.retain(|id| !wanted.contains_key(id));
-    for (path, id) in former.into_iter().filter(|(_, id)| !secret.contains(id)) {
-        wanted.entry(id).or_insert((path, true));
+    fn sort_sides(&mut self, Difference { path, old, new }: &Difference) {
+        old.iter().chain(new).for_each(|side| self.sort(path, *side, true));
     }
-    let mut warnings = Vec::new();
-    let missing = fill_partial_clone(checkout, &wanted)?;
-    if !missing.is_empty() {
-        warnings.push(format!("this partial clone cannot fetch {} earlier versions of files; the runner's Git sees them as empty", missing.len()));
-        wanted.retain(|id, _| !missing.contains(id));
+
+    /// `examined` has every index entry whose blob the runner may lack.
+    pub fn wanted(
+        mut self,
+        history: &History,
+        examined: &[(&Indexed, &State)],
+        has_stand_ins: bool,
+        earlier_head: Option<&Commit>,
+    ) -> Result<Wanted> {
+        let Repository { checkout, prefix, staged, .. } = self.repository;
+        // In a sparse checkout, a held tree lacks the hidden blobs that no diff needed at the time.
+        // The reason for a stand-in may have passed, too.
+        let may_lack_blobs =
+            has_stand_ins || examined.iter().any(|(_, state)| matches!(state, State::Hidden));
+        self.sort_history(history, may_lack_blobs, earlier_head)?;
+        staged.iter().for_each(|difference| self.sort_sides(difference));
+        for (Indexed { path, mode, id, .. }, _) in examined {
+            self.sort(&path[prefix.len()..], Object { mode: *mode, id: *id }, false);
+        }
+
+        let Self { mut wanted, former, mut secret, unneeded, in_diffs, .. } = self;
+        // As when a secret was committed, then removed and ignored.
+        let ignored = checkout.ignored(former.iter().map(|(path, _)| path.as_slice()))?;
+        // The same bytes at an excluded path and at one that is gone stay behind. Not so at one that syncs.
+        secret.extend(former.iter().filter(|(path, _)| ignored.contains(path)).map(|(_, id)| *id));
+        secret.retain(|id| !wanted.contains_key(id));
+        for (path, id) in former.into_iter().filter(|(_, id)| !secret.contains(id)) {
+            wanted.entry(id).or_insert((path, true));
+        }
+        let mut warnings = Vec::new();
+        let missing = fill_partial_clone(checkout, &wanted)?;
+        if !missing.is_empty() {
+            warnings.push(format!("this partial clone cannot fetch {} earlier versions of files; the runner's Git sees them as empty", missing.len()));
+            wanted.retain(|id, _| !missing.contains(id));
+        }
+        let mut withheld: BTreeSet<_> = secret.into_iter().chain(unneeded).chain(missing).collect();
+        if withheld.len() > MOST_STAND_INS {
+            // One stays in any case, to tell later syncs that blobs are lacking.
+            let token = withheld.iter().copied().find(|id| !id.is_empty_blob());
+            withheld.retain(|id| in_diffs.contains(id) || Some(*id) == token);
+        }
+        Ok(Wanted { objects: wanted, withheld, warnings })
     }
-    let mut withheld: BTreeSet<_> = secret.into_iter().chain(unneeded).chain(missing).collect();
-    if withheld.len() > MOST_STAND_INS {
-        withheld.retain(|id| in_diffs.contains(id));
-    }
-    Ok(Wanted { objects: wanted, withheld, warnings })
 }
 
 /// Fetches what a partial clone lacks in one go, as `git diff` would. Returns what is still missing.

@@ -1,25 +1,26 @@
 //! The packs on the runner, and the laptop's note of what is in each.
 
+use std::cmp::Reverse;
 use std::collections::HashSet;
-use std::fs;
+use std::fs::{self, File};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use bstr::{BString, ByteSlice};
 use crabbox_core::{Context, ErrorKind, Result};
 use crabbox_runner::folder::{Access, Cursor};
-use crabbox_runner::git::{PackWriter, pack_paths};
+use crabbox_runner::git::{Mapped, PackWriter, map, pack_paths};
 use crabbox_runner::tree::{Entry, Kind, split_name};
 use crabbox_runner::wire::Change;
 use gix_hash::ObjectId;
 use xxhash_rust::xxh3::xxh3_128;
 
-use crate::scan::{Repository, Scan};
+use crate::git::{Indexed, Loose};
+use crate::scan::{Repository, Scan, State};
 use crate::transfer::Transfer;
 
 /// Git slows down with many packs, so past this they are made anew.
 const MOST_PACKS: usize = 200;
-const FEW_OBJECTS: usize = 500;
 /// Keeps `git pack-objects` small in memory, and its output to one pack and one index.
 const PACK_SETTINGS: [&str; 9] = [
     "core.bigFileThreshold=8m",
@@ -33,8 +34,26 @@ const PACK_SETTINGS: [&str; 9] = [
     "pack.windowMemory=8m",
 ];
 
-/// Object ids are hashes already, so this set does not hash them again.
-pub(super) type Held = gix_hashtable::HashSet<ObjectId>;
+/// The notes of the packs. Each is the length of an id, and then the ids in order.
+#[derive(Default)]
+pub(super) struct Held(Vec<Mapped>);
+
+impl Held {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn contains(&self, id: &ObjectId) -> bool {
+        fn has<const WIDTH: usize>(ids: &[u8], id: &[u8; WIDTH]) -> bool {
+            ids.as_chunks().0.binary_search(id).is_ok()
+        }
+        self.0.iter().any(|note| match id {
+            ObjectId::Sha1(id) => has(&note[1..], id),
+            id => id.as_bytes().try_into().is_ok_and(|id| has::<32>(&note[1..], id)),
+        })
+    }
+}
+
 /// Each object with a path that it has, which helps Git to find deltas, and whether it is a blob.
 pub(super) type Named = gix_hashtable::HashMap<ObjectId, (BString, bool)>;
 
@@ -67,24 +86,26 @@ impl Packs {
                     return None;
                 }
                 if path.ends_with(b".pack") {
-                    let note = fs::read(notes(transfer).join(note_name(path))).ok()?;
-                    let (&width, ids) = note.split_first().filter(|_| path.contains_str(name_of(&note)))?;
-                    objects.reserve(ids.len() / usize::from(width));
-                    objects.extend(ids.chunks(width.into()).map(ObjectId::from_bytes_or_panic));
+                    let note = map(&File::open(notes(transfer).join(note_name(path))).ok()?).ok()?;
+                    objects.0.push(Some(note).filter(|note| path.contains_str(name_of(note)))?);
                 }
             }
+            objects.0.sort_by_key(|note| Reverse(note.len()));
             Some((paths, objects))
         };
         let (paths, objects) = usable().unwrap_or_default();
         Self { stem, paths, objects }
     }
 
-    /// Sends the objects that are not held yet. A blob that equals a synced file is not sent again.
-    pub fn add(&mut self, transfer: &mut Transfer, repository: &Repository, mut wanted: Named) -> Result<()> {
-        wanted.retain(|id, _| !self.objects.contains(id));
+    /// Has the runner pack the wanted blobs that equal a synced file, so that those are not sent again.
+    pub fn add_synced(
+        &mut self,
+        transfer: &mut Transfer,
+        entries: &[(&Indexed, &State)],
+        wanted: &mut Named,
+    ) -> Result<()> {
         let (mut ids, mut files) = (Vec::new(), Vec::new());
-        let can_copy = transfer.destination.has_helper() && !wanted.is_empty();
-        for (entry, _) in repository.tracked.present().take_while(|_| can_copy) {
+        for (entry, _) in entries.iter().take_while(|_| transfer.destination.has_helper()) {
             if wanted.contains_key(&entry.id)
                 && transfer.tree().get(&entry.path).is_some_and(|file| file.digest == entry.id.as_bytes())
             {
@@ -93,43 +114,36 @@ impl Packs {
                 files.push(entry.path.as_bstr());
             }
         }
-        if !files.is_empty() {
-            let stem = self.register(transfer, ids)?;
-            pack_paths(&stem)
-                .iter()
-                .for_each(|path| transfer.note(path.as_bstr(), Some(Entry::of_kind(Kind::Pack))));
-            transfer.destination.send(&Change::Pack { stem: stem.as_bstr(), files })?;
+        if files.is_empty() {
+            return Ok(());
         }
-        let is_slight = wanted.len() <= FEW_OBJECTS && !wanted.values().any(|(_, is_blob)| *is_blob);
-        match repository.checkout.hash {
-            _ if wanted.is_empty() => Ok(()),
-            gix_hash::Kind::Sha1 if is_slight => self.send_unpacked(transfer, repository, wanted),
-            _ => self.send_from_git(transfer, repository, wanted),
-        }
+        let stem = self.register(transfer, ids)?;
+        pack_paths(&stem)
+            .iter()
+            .for_each(|path| transfer.note(path.as_bstr(), Some(Entry::of_kind(Kind::Pack))));
+        transfer.destination.send(&Change::Pack { stem: stem.as_bstr(), files })
     }
 
-    /// For a new commit and its trees, which `pack-objects` takes several times longer over.
-    fn send_unpacked(
+    /// Sends the objects that are not held yet.
+    pub fn add(
         &mut self,
         transfer: &mut Transfer,
         repository: &Repository,
-        wanted: Named,
+        mut wanted: Named,
+        loose: &mut Loose,
     ) -> Result<()> {
-        let ids: String = wanted.keys().map(|id| format!("{id}\n")).collect();
-        let objects =
-            repository.checkout.git(["cat-file", "--batch=%(objecttype) %(objectsize)", "--buffer"]);
-        let (objects, mut bytes) = (objects.input(ids).output()?, Vec::new());
-        let (mut rest, mut pack) = (objects.as_slice(), PackWriter::new(&mut bytes, wanted.len()));
+        wanted.retain(|id, _| !self.objects.contains(id));
+        if wanted.is_empty() {
+            return Ok(());
+        }
+        // A new commit and its trees are packed here, since `pack-objects` takes several times longer.
+        let mut bytes = Vec::new();
+        let mut pack = PackWriter::new(&mut bytes, wanted.len());
         let mut add = |id: &ObjectId| {
-            let (header, after) = rest.split_once_str("\n")?;
-            let (kind, size) = header.to_str().ok()?.split_once(' ')?;
-            let kind = 1 + ["commit", "tree", "blob", "tag"].iter().position(|known| *known == kind)? as u8;
-            let (content, after) = after.split_at_checked(size.parse().ok()?)?;
-            rest = after.get(1..)?;
+            let (kind, content) = loose.read(*id)?;
             pack.add(id.as_bytes().try_into().ok()?, kind, content.len() as u64, |write| write(content)).ok()
         };
-        if !wanted.keys().all(|id| add(id).is_some()) {
-            // It names what is missing.
+        if wanted.values().any(|(_, is_blob)| *is_blob) || !wanted.keys().all(|id| add(id).is_some()) {
             return self.send_from_git(transfer, repository, wanted);
         }
         let index = pack.finish().context(ErrorKind::Sync, || "write a Git pack")?;
@@ -181,11 +195,12 @@ impl Packs {
         let mut note = vec![ids[0].as_bytes().len() as u8];
         note.extend(ids.iter().flat_map(|id| id.as_bytes()));
         let stem = BString::from([&self.stem, name_of(&note).as_bytes()].concat());
-        let folder = notes(transfer);
-        fs::create_dir_all(&folder)
-            .and_then(|()| fs::write(folder.join(note_name(&stem)), note))
-            .context(ErrorKind::Sync, || format!("write in {}", folder.display()))?;
-        self.objects.extend(ids);
+        let (folder, file) = (notes(transfer), notes(transfer).join(note_name(&stem)));
+        // Another repository's note can have the same name, and be mapped.
+        _ = fs::remove_file(&file);
+        let written = fs::create_dir_all(&folder).and_then(|()| fs::write(&file, note));
+        let mapped = written.and_then(|()| map(&File::open(&file)?));
+        self.objects.0.push(mapped.context(ErrorKind::Sync, || format!("write in {}", folder.display()))?);
         self.paths.extend(pack_paths(&stem));
         Ok(stem)
     }

@@ -21,7 +21,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use self::explore::{Explorer, Watch};
 pub(crate) use self::repository::{Found, Repository, State, Tracked};
-use crate::git::{Checkout, Difference, GITLINK, Indexed, RAW, Refs, parse_differences, read_index, records};
+use crate::git::{Checkout, GITLINK, Indexed, Refs, read_index, records};
 use crate::rules::Rules;
 
 pub struct Scan {
@@ -120,6 +120,20 @@ impl Scan {
         format!("{:032x}", tree.id_without(&others).0)
     }
 
+    /// Drops what is known of how the touched files compare with their index entries.
+    pub(crate) fn doubt_touched(&self) {
+        let Some(touched) = &self.touched else {
+            return self
+                .repositories
+                .iter()
+                .for_each(|it| it.tracked.set_regular(0..it.tracked.index.len(), false));
+        };
+        for path in touched.keys() {
+            let tracked = &self.repositories[self.owner(path)].tracked;
+            tracked.set_regular(repository::positions(&tracked.index, path), false);
+        }
+    }
+
     pub(crate) fn cursor(&self) -> Result<Cursor> {
         Cursor::new(&self.root, Access::Read)
             .context(ErrorKind::Sync, || format!("open {}", self.root.display()))
@@ -134,18 +148,20 @@ impl Scan {
         let (now, position) = (Time::now(), self.repositories.len());
         self.watch.git(&checkout, position);
         checkout.settings_files().for_each(|file| self.settings.add(file, checkout.read_at));
-        let ((refs, staged), (tracked, untracked)) = read_git(&checkout, &prefix, |index| {
-            let explorer =
-                Explorer { scan: self, checkout: &checkout, prefix: &prefix, index: &index, is_tracked };
-            explorer.watch_all()?;
-            thread::scope(|scope| {
-                let untracked = scope.spawn(|| self.untracked(&checkout, &prefix, now));
-                let states = map_slices(&index, |slice| {
-                    let mut cursor = self.cursor()?;
-                    slice.iter().map(|entry| self.state(&mut cursor, entry, is_tracked, now)).collect()
-                });
-                Ok((Tracked::new(index, states?), join(untracked)?))
-            })
+        let (refs, staged, (tracked, untracked)) = thread::scope(|scope| {
+            let (staged, refs) =
+                (scope.spawn(|| checkout.staged("HEAD")), scope.spawn(|| Refs::read(&checkout)));
+            let index = read_index(&checkout, &prefix)?;
+            Explorer { scan: self, checkout: &checkout, prefix: &prefix, index: &index, is_tracked }
+                .watch_all()?;
+            let untracked = scope.spawn(|| self.untracked(&checkout, &prefix, now));
+            let states = map_slices(&index, |slice| {
+                let mut cursor = self.cursor()?;
+                slice.iter().map(|entry| self.state(&mut cursor, entry, is_tracked, now)).collect()
+            });
+            let (files, refs) = ((Tracked::new(index, states?), join(untracked)?), join(refs)?);
+            let staged = if refs.head.is_some() { join(staged) } else { checkout.staged_since(None, None) }?;
+            Result::Ok((refs, staged, files))
         })?;
         let repository =
             Repository { checkout, prefix, is_tracked, refs, staged, tracked, untracked, git_changed: true };
@@ -231,26 +247,6 @@ impl Scan {
         });
         files.map(BTreeMap::from_iter)
     }
-}
-
-/// Reads the refs and what is staged, and meanwhile hands the index to `use_index`.
-fn read_git<T>(
-    checkout: &Checkout,
-    prefix: &[u8],
-    use_index: impl FnOnce(Vec<Indexed>) -> Result<T>,
-) -> Result<((Refs, Vec<Difference>), T)> {
-    thread::scope(|scope| {
-        let staged_since = |base: &str| {
-            checkout.git(["diff-index", "--cached"].iter().chain(&RAW).chain(&[base, "--"])).output()
-        };
-        let (staged, refs) =
-            (scope.spawn(move || staged_since("HEAD")), scope.spawn(|| Refs::read(checkout)));
-        let used = use_index(read_index(checkout, prefix)?)?;
-        let (refs, staged) = (join(refs)?, join(staged));
-        let staged =
-            if refs.head.is_some() { staged } else { staged_since(&checkout.hash.empty_tree().to_string()) };
-        Ok(((refs, parse_differences(&staged?).collect::<Result<_>>()?), used))
-    })
 }
 
 pub(crate) fn unreadable(root: &Path, path: &[u8], cause: io::Error) -> Error {

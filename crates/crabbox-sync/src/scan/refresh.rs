@@ -6,15 +6,15 @@ use std::time::Duration;
 
 use bstr::{BStr, BString, ByteSlice};
 use crabbox_core::Result;
+use crabbox_runner::parallel::join;
 use crabbox_runner::stamp::Time;
 use crabbox_runner::tree::{Kind, ancestors, below, split_name};
-
 use crabbox_runner::watch::ALWAYS_AUDITED;
 
 use super::explore::{Explorer, Watch};
 use super::repository::{positions, positions_below};
-use super::{Found, Scan, State, Tracked, read_git};
-use crate::git::{Checkout, GITLINK, Indexed};
+use super::{Found, Scan};
+use crate::git::{Checkout, GITLINK, Refs, Reindexed};
 use crate::rules::Rules;
 
 /// How often a checkout without a watcher is looked at by `await_change`.
@@ -121,9 +121,7 @@ impl Scan {
         for position in
             in_git.into_iter().filter(|&position| position < self.repositories.len()).collect::<Vec<_>>()
         {
-            let reindexed = self.reread_git(position)?;
-            paths.extend(reindexed.iter().cloned());
-            touched.extend(reindexed.into_iter().map(|path| (path, true)));
+            paths.extend(self.reread_git(position, &mut touched)?);
         }
         let mut by_owner = BTreeMap::<_, Vec<_>>::new();
         for path in
@@ -131,9 +129,10 @@ impl Scan {
         {
             by_owner.entry(self.owner(path)).or_default().push(path.as_bstr());
         }
-        for (position, paths) in by_owner {
-            self.recheck_untracked(position, &paths, &mut touched)?;
+        for (position, mut paths) in by_owner {
             self.recheck_tracked(position, &paths, &mut touched)?;
+            paths.retain(|path| !self.repositories[position].has_only_tracked_file(path));
+            self.recheck_untracked(position, &paths, &mut touched)?;
         }
         if let Some(all) = &mut self.touched {
             touched
@@ -144,23 +143,24 @@ impl Scan {
     }
 
     /// Returns the paths that have entered or left the index, whose states are yet to be found.
-    fn reread_git(&mut self, position: usize) -> Option<Vec<BString>> {
-        let repository = &self.repositories[position];
-        self.watch.git(&repository.checkout, position);
-        let ((refs, staged), carried) = read_git(&repository.checkout, &repository.prefix, |index| {
-            Ok(carry_over(&repository.tracked, index))
-        })
-        .ok()?;
-        let (tracked, reindexed) = carried?;
-        // A file can be added from a folder that is ignored, and so has no watch yet.
-        let folders: BTreeSet<_> = reindexed.iter().flat_map(|path| ancestors(path)).collect();
-        folders
-            .into_iter()
-            .for_each(|folder| _ = self.watch.add(&self.path(folder), &[folder, b"/"].concat()));
+    fn reread_git(&mut self, position: usize, touched: &mut Touched) -> Option<BTreeSet<BString>> {
         let repository = &mut self.repositories[position];
-        (repository.refs, repository.staged, repository.tracked, repository.git_changed) =
-            (refs, staged, tracked, true);
-        Some(reindexed)
+        let (checkout, watch) = (&repository.checkout, &self.watch);
+        watch.git(checkout, position);
+        let (changes, refs) = std::thread::scope(|scope| {
+            let refs = scope.spawn(|| Refs::read(checkout).ok());
+            Reindexed::read(checkout, &repository.prefix, &repository.tracked.index).ok().zip(join(refs))
+        })?;
+        repository.staged = checkout.staged_since(refs.head, changes.tree).ok()?;
+        (repository.refs, repository.git_changed) = (refs, true);
+        touched.extend(changes.new.iter().map(|(_, entry)| (entry.path.clone(), true)));
+        let strangers = repository.tracked.reindex(changes)?;
+        touched.extend(strangers.iter().map(|path| (path.clone(), true)));
+        // A file can be added from a folder that is ignored, and so has no watch yet.
+        for folder in strangers.iter().flat_map(|path| ancestors(path)).collect::<BTreeSet<_>>() {
+            watch.add(&self.path(folder), &[folder, b"/"].concat());
+        }
+        Some(strangers)
     }
 
     fn recheck_untracked(&mut self, position: usize, paths: &[&BStr], touched: &mut Touched) -> Option<()> {
@@ -232,28 +232,4 @@ impl Scan {
 fn is_index_or_ref(file: &[u8]) -> bool {
     let named = [&b"index"[..], b"HEAD", b"packed-refs", b"common/packed-refs", b"reftable"];
     named.contains(&file) || (file.starts_with(b"refs/") && !file.ends_with(b".lock"))
-}
-
-/// Gives the entries of a new index the states that their paths have, and lists the paths that lack one or
-/// have left. `None` if one of those is a submodule.
-fn carry_over(old: &Tracked, index: Vec<Indexed>) -> Option<(Tracked, Vec<BString>)> {
-    let (mut old, mut strangers) = (old.entries().peekable(), Vec::new());
-    let mut states = Vec::with_capacity(index.len());
-    for entry in &index {
-        strangers.extend(
-            std::iter::from_fn(|| old.next_if(|(next, _)| next.path < entry.path)).map(|(gone, _)| gone),
-        );
-        let shape = |entry: &Indexed| (entry.flags, entry.mode == GITLINK);
-        states.push(match old.next_if(|(next, _)| next.path == entry.path) {
-            Some((earlier, state)) if shape(earlier) == shape(entry) => *state,
-            earlier => {
-                strangers.extend(earlier.map(|(earlier, _)| earlier).into_iter().chain([entry]));
-                State::Hidden
-            }
-        });
-    }
-    strangers.extend(old.map(|(gone, _)| gone));
-    let paths = strangers.iter().map(|entry| (entry.mode != GITLINK).then(|| entry.path.clone()));
-    let paths = paths.collect::<Option<_>>()?;
-    Some((Tracked::new(index, states), paths))
 }

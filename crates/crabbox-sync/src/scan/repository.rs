@@ -2,12 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use bstr::BString;
+use bstr::{BStr, BString};
 use crabbox_runner::stamp::{Metadata, Stamp, Time};
 use crabbox_runner::tree::{Kind, below};
+use xxhash_rust::xxh3::{xxh3_64_with_seed, xxh3_128_with_seed};
 
-use crate::git::{Checkout, Difference, Indexed, Refs, index_stamp};
+use crate::git::{Checkout, Difference, GITLINK, Indexed, Refs, Reindexed, index_stamp};
 use crate::summary::Size;
 
 /// A path that syncs.
@@ -82,6 +84,15 @@ pub(crate) struct Tracked {
     size: Size,
     /// The positions of the entries that are deleted, or not as indexed.
     unusual: BTreeSet<usize>,
+    /// A sum over the entries, without their metadata.
+    fingerprint: u128,
+    /// Whether each entry was found to say only what its synced file says, and its blob was seen to.
+    regular: Vec<AtomicBool>,
+}
+
+fn term(entry: &Indexed) -> u128 {
+    let shape = u64::from(entry.mode) << 32 | u64::from(entry.flags);
+    xxh3_128_with_seed(&entry.path, xxh3_64_with_seed(entry.id.as_bytes(), shape))
 }
 
 impl Tracked {
@@ -89,7 +100,56 @@ impl Tracked {
         let mut tracked = Self { index, states, ..Self::default() };
         tracked.size = (0..tracked.states.len()).filter_map(|at| tracked.file_size(at)).collect();
         tracked.unusual = (0..tracked.states.len()).filter(|&at| tracked.is_unusual(at)).collect();
+        tracked.fingerprint = tracked.index.iter().map(term).fold(0, u128::wrapping_add);
+        tracked.regular.resize_with(tracked.index.len(), AtomicBool::default);
         tracked
+    }
+
+    /// Takes the changes in, and returns the paths that have entered or left, whose states are yet to be found.
+    /// `None` if one of those is a submodule.
+    pub fn reindex(&mut self, Reindexed { gone, new, .. }: Reindexed) -> Option<BTreeSet<BString>> {
+        let shape = |entry: &Indexed| (entry.path.clone(), entry.flags, entry.mode == GITLINK);
+        let mut left: BTreeMap<_, _> = gone.iter().map(|&at| (shape(&self.index[at]), at)).collect();
+        let replaced: Vec<_> = new.iter().map(|(_, entry)| left.remove(&shape(entry))).collect();
+        let entered =
+            new.iter().zip(&replaced).filter(|(_, old)| old.is_none()).map(|((_, entry), _)| shape(entry));
+        let strangers =
+            left.into_keys().chain(entered).map(|(path, _, is_submodule)| (!is_submodule).then_some(path));
+        let strangers: BTreeSet<_> = strangers.collect::<Option<_>>()?;
+        if strangers.is_empty() {
+            for (at, (_, entry)) in gone.into_iter().zip(new) {
+                self.fingerprint =
+                    self.fingerprint.wrapping_sub(term(&self.index[at])).wrapping_add(term(&entry));
+                self.index[at] = entry;
+                self.set(at, self.states[at]);
+            }
+            return Some(strangers);
+        }
+        let Self { index, states, regular, .. } = std::mem::take(self);
+        let mut all = <(Vec<_>, Vec<_>, Vec<_>)>::default();
+        let (mut gone, mut new) = (gone.into_iter().peekable(), new.into_iter().zip(replaced).peekable());
+        for (at, old) in index.into_iter().zip(regular).map(Some).chain([None]).enumerate() {
+            while let Some(((_, entry), replaced)) = new.next_if(|((before, _), _)| *before == at) {
+                all.extend([(entry, replaced.map_or(State::Hidden, |at| states[at]), false.into())]);
+            }
+            let kept = old.filter(|_| gone.next_if_eq(&at).is_none());
+            all.extend(kept.map(|(entry, is_regular)| (entry, states[at], is_regular)));
+        }
+        *self = Self { regular: all.2, ..Self::new(all.0, all.1) };
+        Some(strangers)
+    }
+
+    pub fn fingerprint(&self) -> u128 {
+        self.fingerprint
+    }
+
+    pub fn set_regular(&self, positions: Range<usize>, is_regular: bool) {
+        self.regular[positions].iter().for_each(|flag| flag.store(is_regular, Relaxed));
+    }
+
+    /// The positions of the entries that are not known to be regular.
+    pub fn doubted(&self) -> Vec<usize> {
+        (0..self.regular.len()).filter(|&at| !self.regular[at].load(Relaxed)).collect()
     }
 
     /// A conflict has several entries for one path. The first stands for it.
@@ -164,6 +224,13 @@ impl Repository {
     /// A path of this repository, from the outermost root.
     pub fn full_path(&self, path: &[u8]) -> BString {
         [&self.prefix, path].concat().into()
+    }
+
+    /// Whether a tracked file is at the path, and nothing untracked was at or below it.
+    pub fn has_only_tracked_file(&self, path: &BStr) -> bool {
+        self.tracked.state(path).and_then(State::found).is_some_and(|found| found.kind != Kind::Folder)
+            && !self.untracked.contains_key(path)
+            && self.untracked.range(below(path)).next().is_none()
     }
 
     pub fn exclude(&mut self, path: &BString) {

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crabbox_testkit::{Outcome, World};
+use crabbox_testkit::{Outcome, Runner, World};
 
 use crate::on_every_runner;
 
@@ -383,4 +383,47 @@ fn the_users_own_attributes_apply() {
     commit(world, "windows", "line\r");
     let status = world.remote("touch windows; XDG_CONFIG_HOME=/nonexistent git status --porcelain");
     assert_eq!(status, "");
+}
+
+/// The link follows these from what changed, and never looks at the whole again.
+#[test]
+fn git_agrees_after_random_commands_over_one_link() {
+    const COMMANDS: [&str; 18] = [
+        "echo $n >>$f",
+        "echo $n >>$f; git add $f",
+        "echo $n >>$f; git add $f; git commit -qm $n",
+        "echo $n >$f.$n; git add -N $f.$n",
+        "echo $n >$f.$n; git add -A; git commit -qm $n",
+        "git rm -qf $f",
+        "git rm -q --cached $f",
+        "git mv $f $f-moved",
+        "chmod +x $f; git add $f",
+        "git checkout -q HEAD -- $f",
+        "git commit -qam $n; git switch -q -",
+        "git commit -qam $n; git merge -q -",
+        "git reset -q --hard",
+        "git reset -q HEAD^",
+        "git update-index --index-version $((n % 3 + 2)); git update-index --skip-worktree $f",
+        "if [ $((n % 3)) = 0 ]; then git update-index --split-index; else git update-index --no-split-index; fi",
+        "touch $f; git status",
+        "git repack -adq",
+    ];
+    let seed = crate::setting("CRABBOX_TEST_SEED", 1);
+    let (world, mut random) = (crate::world(Runner::Local), fastrand::Rng::with_seed(seed));
+    (0..60).for_each(|number| world.write(format!("d{}/f{number}", number % 3), format!("{number}\n")));
+    world.commit();
+    world.sh("git switch -qc feature");
+    // A status that refreshed the runner's index would have it made anew.
+    let question = format!("export GIT_OPTIONAL_LOCKS=0; git ls-files -stv; {}", against("main"));
+    let question = question.replace("git diff &&", "git diff-files -p &&");
+    for round in 0..40 {
+        let command = |_| {
+            let (file, command) = (random.usize(..6), COMMANDS[random.usize(..COMMANDS.len())]);
+            format!("n={} f=d{}/f{file}; {command}\n", random.u16(..), file % 3)
+        };
+        let commands: String = (0..round % 3 + 1).map(command).collect();
+        world.sh(&format!("set +e; {commands} true"));
+        let (there, here) = (world.remote(&format!("{FSCK}; {question}")), world.sh(&question));
+        assert_eq!(there, here, "seed {seed}, round {round}:\n{commands}");
+    }
 }
