@@ -116,8 +116,9 @@ impl Reindexed {
 
 /// A hash of the metadata by which Git recognises an unmodified file.
 pub(crate) fn index_stamp(size: u32, modified: Time, changed: Time) -> u64 {
-    let fields = [[size, 0], modified.split(), changed.split()];
-    xxhash_rust::xxh3::xxh3_64(fields.map(|pair| pair.map(u32::to_le_bytes)).as_flattened().as_flattened())
+    let pack = |[seconds, nanos]: [u32; 2]| u128::from(seconds) << 32 | u128::from(nanos);
+    let times = pack(modified.split()) << 64 | pack(changed.split());
+    xxhash_rust::xxh3::xxh3_64_with_seed(&times.to_le_bytes(), size.into())
 }
 
 /// The index's entries in path order, each behind `prefix`.

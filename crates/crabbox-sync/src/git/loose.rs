@@ -53,15 +53,23 @@ impl Loose {
         Some((tree, lines.map_while(|line| parse_id(line.strip_prefix(b"parent ")?).ok()).collect()))
     }
 
-    /// A tree's entries, by name.
-    pub fn tree(&mut self, id: ObjectId) -> Option<Vec<(Vec<u8>, Object)>> {
+    /// A tree's entries that are `wanted`, by name.
+    pub fn tree(
+        &mut self,
+        id: ObjectId,
+        wanted: impl Fn(&ObjectId) -> bool,
+    ) -> Option<Vec<(Vec<u8>, Object)>> {
         let ((_, mut rest), mut entries) = (self.read(id)?, Vec::new());
-        while let Some((head, after)) = rest.split_once_str("\0") {
-            let (mode, name) = head.split_once_str(" ")?;
-            rest = after;
+        while let Some(end) = rest.find_byte(0) {
+            let head = rest.split_off(..=end)?;
             let id = ObjectId::try_from(rest.split_off(..id.as_bytes().len())?).ok()?;
-            entries
-                .push((name.into(), Object { mode: u32::from_str_radix(mode.to_str().ok()?, 8).ok()?, id }));
+            if wanted(&id) {
+                let (mode, name) = head[..end].split_once_str(" ")?;
+                entries.push((
+                    name.into(),
+                    Object { mode: u32::from_str_radix(mode.to_str().ok()?, 8).ok()?, id },
+                ));
+            }
         }
         Some(entries)
     }

@@ -67,12 +67,10 @@ impl<'a> Sorter<'a> {
     fn sort_loose(&mut self, tree: ObjectId) -> Option<()> {
         let mut pending = vec![(Vec::new(), tree)];
         while let Some((folder, tree)) = pending.pop() {
-            for (name, object) in self.loose.tree(tree)? {
-                if !self.held.contains(&object.id) {
-                    let path = [&folder[..], &name].concat();
-                    self.sort(&path, object, true);
-                    pending.extend((object.mode == TREE).then(|| ([&path[..], b"/"].concat(), object.id)));
-                }
+            for (name, object) in self.loose.tree(tree, |id| !self.held.contains(id))? {
+                let path = [&folder[..], &name].concat();
+                self.sort(&path, object, true);
+                pending.extend((object.mode == TREE).then(|| ([&path[..], b"/"].concat(), object.id)));
             }
         }
         Some(())

@@ -45,7 +45,10 @@ impl Held {
 
     pub fn contains(&self, id: &ObjectId) -> bool {
         fn has<const WIDTH: usize>(ids: &[u8], id: &[u8; WIDTH]) -> bool {
-            ids.as_chunks().0.binary_search(id).is_ok()
+            let (ids, start) =
+                (ids.as_chunks().0, |id: &[u8; WIDTH]| id.first_chunk().copied().map(u64::from_be_bytes));
+            let from = ids.partition_point(|it| start(it) < start(id));
+            ids[from..].iter().take_while(|it| start(it) == start(id)).any(|it| it == id)
         }
         self.0.iter().any(|note| match id {
             ObjectId::Sha1(id) => has(&note[1..], id),
