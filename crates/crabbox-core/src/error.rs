@@ -12,6 +12,8 @@ pub enum ErrorKind {
     Provider,
     /// A create failed, and may have left a machine.
     HalfMade,
+    /// The provider has no machine of the type just now, and made none.
+    NoCapacity,
     NotFound,
     Unreachable,
     Sync,
@@ -29,7 +31,7 @@ impl ErrorKind {
         match self {
             Self::Other => 1,
             Self::Usage => 2,
-            Self::Provider | Self::HalfMade => 3,
+            Self::Provider | Self::HalfMade | Self::NoCapacity => 3,
             Self::NotFound => 4,
             Self::Unreachable => 5,
             Self::Sync => 6,

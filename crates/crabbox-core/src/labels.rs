@@ -5,6 +5,9 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 
+use crate::money::Micros;
+
+const PRICE: &str = "price_micro_usd_per_hour";
 const LONGEST_VALUE: usize = 63;
 pub const LONGEST_TTL: Duration = Duration::from_secs(24 * 3600);
 
@@ -21,17 +24,25 @@ impl Labels {
         self.0.get(name).map_or("", String::as_str)
     }
 
-    /// The value is cut to what every provider takes.
-    pub fn set(&mut self, name: &str, value: impl ToString) {
+    /// The text as every provider takes it.
+    pub fn plain(text: &str) -> String {
         let is_plain = |c: char| c.is_ascii_alphanumeric() || "_.-".contains(c);
-        let plain: String = value
-            .to_string()
-            .chars()
-            .map(|c| if is_plain(c) { c } else { '_' })
-            .take(LONGEST_VALUE)
-            .collect();
-        let value = plain.trim_matches(['_', '.', '-']);
-        self.0.insert(name.into(), if value.is_empty() { "unknown" } else { value }.into());
+        let plain: String =
+            text.chars().map(|c| if is_plain(c) { c } else { '_' }).take(LONGEST_VALUE).collect();
+        Some(plain.trim_matches(['_', '.', '-'])).filter(|it| !it.is_empty()).unwrap_or("unknown").into()
+    }
+
+    pub fn set(&mut self, name: &str, value: impl ToString) {
+        self.0.insert(name.into(), Self::plain(&value.to_string()));
+    }
+
+    pub fn hourly_price(&self) -> Option<Micros> {
+        self.get(PRICE).parse().ok().map(Micros)
+    }
+
+    pub fn set_hourly_price(&mut self, price: Option<Micros>) {
+        self.0.remove(PRICE);
+        price.inspect(|price| self.set(PRICE, price.0));
     }
 
     pub fn time(&self, name: &str) -> Option<SystemTime> {

@@ -3,6 +3,7 @@
 mod error;
 pub mod id;
 pub mod labels;
+pub mod money;
 pub mod settings;
 pub mod shell;
 pub mod units;

@@ -7,12 +7,15 @@ use std::time::{Duration, Instant, SystemTime};
 use crabbox_core::labels::{LONGEST_TTL, Labels, unix_seconds};
 use crabbox_core::{Error, ErrorKind, Result, id, units};
 use crabbox_link::Notice;
-use crabbox_providers::{Adapter, CREATE_TIMEOUT, Endpoint, Feature, Kind, Provider, Request, Standing};
+use crabbox_providers::{
+    Adapter, CREATE_TIMEOUT, Endpoint, Feature, Identity, Kind, Machine, Provider, Request, Standing,
+};
 
 use crate::claim::{Claim, FixedIntent, PROVISIONING, READY, RELEASED, Release};
 use crate::held::Held;
 use crate::release::Released;
 use crate::route;
+use crate::sizes::Size;
 use crate::store::{Leases, Lock};
 
 /// A lease that would reach its TTL sooner than this is not taken again by `reuse`.
@@ -30,20 +33,24 @@ pub struct Order<'a> {
     pub idle_timeout: Duration,
     pub ready_timeout: Duration,
     pub class: &'a str,
+    pub class_is_flag: bool,
     pub reclaim: bool,
     /// Whatever else can be checked. Called only if a machine is about to be made.
     pub check: &'a dyn Fn() -> Result<()>,
     /// Told each lease id as soon as it could come to need releasing.
     pub announce: &'a dyn Fn(&str),
     pub notify: &'a dyn Fn(Notice),
+    /// For what the user must see even without a terminal, such as a price.
+    pub tell: &'a dyn Fn(&str),
 }
 
 impl Order<'_> {
-    fn claim(&self, lease_id: &str, slug: &str) -> Claim {
+    fn claim(&self, lease_id: &str, slug: &str) -> Result<Claim> {
+        let target = self.adapter.admit(self.request.settings)?;
         let (now, mut labels) = (SystemTime::now(), Labels::default());
         let named =
             [("lease", lease_id), ("slug", slug), ("provider", self.adapter.name), ("class", self.class)];
-        let fixed = [("crabbox", "true"), ("created_by", "crabbox"), ("target", "linux"), ("state", READY)];
+        let fixed = [("crabbox", "true"), ("created_by", "crabbox"), ("target", target), ("state", READY)];
         named.into_iter().chain(fixed).for_each(|(name, value)| labels.set(name, value));
         labels.set("created_at", unix_seconds(now));
         let mut claim = Claim {
@@ -59,7 +66,7 @@ impl Order<'_> {
             ..Claim::default()
         };
         claim.set_release(self.release);
-        claim
+        Ok(claim)
     }
 
     /// Equal for orders that any one machine would satisfy.
@@ -78,6 +85,10 @@ impl Leases {
             return Err(ErrorKind::Usage
                 .error(format!("{slug:?} makes no slug"))
                 .hint("use letters and digits"));
+        }
+        order.adapter.admit(order.request.settings)?;
+        if order.class_is_flag && !order.adapter.features.contains(&Feature::Sizes) {
+            return Err(order.adapter.lacks("--class"));
         }
         let provider = match order.adapter.kind {
             Kind::Standing(_) if order.fixed_id.is_some() => return Err(order.adapter.lacks("--lease-id")),
@@ -108,7 +119,7 @@ impl Leases {
     }
 
     fn stand(&self, order: &Order, Standing { lease_id, slug, endpoint }: Standing) -> Result<Held> {
-        let mut fresh = order.claim(&lease_id, &order.slug.map_or(slug, id::slug));
+        let mut fresh = order.claim(&lease_id, &order.slug.map_or(slug, id::slug))?;
         fresh.release = fresh.release.map(|_| Release::AfterUse);
         fresh.touch(Some(order.idle_timeout));
         for (field, setting) in order.adapter.claim_fields {
@@ -186,7 +197,7 @@ impl Leases {
             }
             slug = format!("{}-{}", id::slug(&slug[..slug.len().min(36)]), &lease_id[lease_id.len() - 4..]);
         }
-        let mut fresh = order.claim(lease_id, &slug);
+        let mut fresh = order.claim(lease_id, &slug)?;
         fresh.route_scope = provider.scope()?;
         fresh.labels.set("state", PROVISIONING);
         fresh.labels.set("ttl_secs", order.ttl.as_secs().max(1));
@@ -234,6 +245,7 @@ impl Leases {
     }
 
     fn create(&self, order: &Order, provider: &dyn Provider, lease_id: &str) -> Result<Held> {
+        let sizes = order.sizes(provider)?;
         let creating = self.lock(lease_id, Lock::Create)?;
         let is_replay = self.read(lease_id)?.is_some();
         let (claim, users) = self.journal(order, provider, lease_id)?;
@@ -248,10 +260,7 @@ impl Leases {
             None if is_bound => {
                 Err(ErrorKind::NotFound.error(format!("the machine of lease {lease_id} is gone")))
             }
-            None => provider.create(&identity).or_else(|error| match error.kind {
-                ErrorKind::ResultUnknown => provider.find(&identity).ok().flatten().ok_or(error),
-                _ => Err(error),
-            }),
+            None => self.make(order, provider, lease_id, sizes),
         };
         let mut claim = self.edit(lease_id, |claim| {
             match &made {
@@ -285,6 +294,48 @@ impl Leases {
         }
     }
 
+    /// Asks for each size in turn, for as long as the answer is that there is none to be had.
+    fn make(
+        &self,
+        order: &Order,
+        provider: &dyn Provider,
+        lease_id: &str,
+        sizes: Vec<Size>,
+    ) -> Result<Machine> {
+        let public_key =
+            provider.takes_key().then(|| self.public_key(lease_id)).transpose()?.unwrap_or_default();
+        let mut refusals = Vec::new();
+        for Size { server_type, hourly } in sizes {
+            let claim = self.edit(lease_id, |claim| {
+                claim
+                    .labels
+                    .0
+                    .extend((!server_type.is_empty()).then(|| ("server_type".into(), server_type.clone())));
+                claim.labels.set_hourly_price(hourly);
+                self.refuse_released(claim)
+            })?;
+            if !server_type.is_empty() {
+                let price = hourly.map(|price| format!(" at {price} an hour")).unwrap_or_default();
+                let instead = if refusals.is_empty() { "" } else { "no capacity for that; " };
+                (order.tell)(&format!("{instead}leasing {server_type} from {}{price}", order.adapter.name));
+            }
+            let identity = Identity { public_key: public_key.clone(), ..claim.identity() };
+            match provider.create(&identity) {
+                Err(error) if error.kind == ErrorKind::NoCapacity => refusals.push(error.cause),
+                Err(error) if error.kind == ErrorKind::ResultUnknown => {
+                    return provider.find(&identity).ok().flatten().ok_or(error);
+                }
+                made => return made,
+            }
+        }
+        let error = ErrorKind::NoCapacity.error(format!(
+            "{} has no capacity: {}",
+            order.adapter.name,
+            refusals.join("; ")
+        ));
+        Err(error.hint("try again later, or ask for another size"))
+    }
+
     /// Releases a lease that did not become ready, unless it can be tried again or is wanted for a look.
     fn give_up(&self, order: &Order, lease_id: &str, error: Error) -> Error {
         let error = if error.kind == ErrorKind::ResultUnknown {
@@ -313,10 +364,9 @@ impl Leases {
 
     fn await_ready(&self, order: &Order, claim: &Claim, endpoint: &Endpoint) -> Result<()> {
         let Some(check) = &endpoint.ready_check else { return Ok(()) };
-        let (transport, start, mut pause) =
-            (endpoint.address.clone().resolve()?, Instant::now(), Duration::from_millis(100));
-        (order.notify)(Notice::Step(format!("waiting for {}", transport.name())));
-        while let Err(Error { cause: reason, .. }) = transport.probe(check) {
+        let (start, mut pause) = (Instant::now(), Duration::from_millis(100));
+        (order.notify)(Notice::Step(format!("waiting for {}", endpoint.address.clone().resolve()?.name())));
+        while let Err(Error { cause: reason, .. }) = self.transport(&claim.lease_id, endpoint)?.probe(check) {
             self.get(&claim.lease_id)?.iter().try_for_each(|claim| self.refuse_released(claim))?;
             if start.elapsed() + pause > order.ready_timeout {
                 let cause = format!(

@@ -124,6 +124,7 @@ impl Claim {
             slug: slug.clone(),
             cloud_id: cloud_id.clone(),
             labels: labels.clone(),
+            public_key: String::new(),
         }
     }
 

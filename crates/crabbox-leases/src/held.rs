@@ -35,6 +35,7 @@ impl Held {
         current: Option<Settings>,
     ) -> Result<Self> {
         let endpoint = claim.endpoint.clone().expect("a lease that is held has been located");
+        let transport = leases.transport(&claim.lease_id, &endpoint)?;
         let ((_beating, stopped), leases) = (mpsc::channel(), leases.clone());
         let (lease_id, period) = (claim.lease_id.clone(), claim.labels.heartbeat());
         thread::spawn(move || {
@@ -45,7 +46,7 @@ impl Held {
         });
         Ok(Self {
             claim,
-            transport: endpoint.address.resolve()?,
+            transport,
             work_root: endpoint.work_root,
             is_fresh,
             is_assumed: false,

@@ -4,11 +4,13 @@
 //! the intent is on disk before a create, a create whose outcome is unknown is looked up and not resent,
 //! and only the immutable id that a claim is bound to is ever deleted.
 
+mod access;
 mod acquire;
 mod claim;
 mod held;
 mod release;
 mod route;
+mod sizes;
 mod store;
 mod warden;
 

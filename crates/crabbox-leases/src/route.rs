@@ -41,7 +41,7 @@ fn restore(adapter: &Adapter, claim: &Claim) -> Settings {
         .filter_map(|(field, setting)| Some((*setting, claim.others.get(*field)?)));
     for (setting, stored) in fields.chain(own) {
         let value = match setting.shape {
-            Shape::Words => serde_json::from_value(stored.clone()).ok().map(Value::List),
+            Shape::Words | Shape::List => serde_json::from_value(stored.clone()).ok().map(Value::List),
             _ => stored.as_str().and_then(|text| setting.parse(text).ok().flatten()),
         };
         value.into_iter().for_each(|value| settings.set(setting, value, Source::Claim));

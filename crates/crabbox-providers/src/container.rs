@@ -5,12 +5,13 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use crabbox_core::labels::Labels;
-use crabbox_core::settings::{Setting, Shape};
+use crabbox_core::settings::{Setting, Shape, Source};
 use crabbox_core::{Context, ErrorKind, Result, id};
 use crabbox_link::{Address, Container};
 use serde::Deserialize;
 
 use crate::contract::{Adapter, Endpoint, Feature, Identity, Kind, Machine, Provider, Request};
+use crate::machine::{ARCH, OS};
 use crate::program::{CALL_TIMEOUT, CREATE_TIMEOUT, Call};
 
 /// The shell stays as the first process, to reap orphans. It exits at the TTL, which removes the container.
@@ -68,7 +69,8 @@ pub static ADAPTER: Adapter = Adapter {
     aliases: &["docker", "container", "local-docker"],
     summary: "A container on this machine's Docker or podman",
     guarantee: "The container removes itself at its TTL",
-    features: &[Feature::FixedLeaseId],
+    targets: &["linux"],
+    features: &[Feature::FixedLeaseId, Feature::Platforms],
     settings: &[&RUNTIME, &IMAGE, &USER, &WORK_ROOT, &CPUS, &MEMORY, &NETWORK, &SOCKET, &VOLUMES],
     variables: &Container::ENGINE_VARIABLES,
     claim_fields: &[],
@@ -94,13 +96,23 @@ fn open(request: &Request) -> Result<Box<dyn Provider>> {
         given => given.unwrap_or("docker"),
     };
     let variables = request.variables(&ADAPTER);
-    let (user, image) = (settings.text(&USER)?.map(String::from), settings.text(&IMAGE)?.unwrap_or_default());
+    // A distribution's name is also that of its image.
+    let is_named = |setting| settings.source(setting).is_some_and(|source| *source != Source::Default);
+    let image =
+        settings.text(if is_named(&OS) && !is_named(&IMAGE) { &OS } else { &IMAGE })?.unwrap_or_default();
+    if is_named(&IMAGE) && matches!(settings.source(&OS), Some(Source::Flag(_))) {
+        return Err(ErrorKind::Usage
+            .error("--os and localContainer.image both name the image")
+            .hint("pass --local-container-image"));
+    }
+    let user = settings.text(&USER)?.map(String::from);
     if image.starts_with('-') {
         return Err(ErrorKind::Usage
             .error(format!("{image:?} is not an image"))
             .hint("correct localContainer.image"));
     }
-    let mut options = Vec::new();
+    let mut options =
+        Vec::from_iter(settings.text(&ARCH)?.map(|arch| format!("--platform=linux/{}", arch.to_lowercase())));
     for (option, setting) in [("cpus", &CPUS), ("memory", &MEMORY), ("network", &NETWORK), ("user", &USER)] {
         options.extend(
             settings.text(setting)?.filter(|value| *value != "0").map(|value| format!("--{option}={value}")),
@@ -232,7 +244,7 @@ impl Provider for Engine {
 
     fn endpoint(&self, lease: &Identity) -> Result<Endpoint> {
         let address = Address::Container(Container { id: lease.cloud_id.clone(), ..self.route.clone() });
-        Ok(Endpoint { address, work_root: self.work_root.clone(), ready_check: None })
+        Ok(Endpoint::new(address, &self.work_root))
     }
 
     fn delete(&self, lease: &Identity) -> Result<()> {

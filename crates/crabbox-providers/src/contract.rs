@@ -5,6 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use crabbox_core::labels::Labels;
+use crabbox_core::money::Micros;
 use crabbox_core::settings::{Setting, Settings};
 use crabbox_core::{Result, id};
 use crabbox_link::Address;
@@ -16,6 +17,8 @@ pub struct Adapter {
     pub summary: &'static str,
     /// What becomes of a lease that nobody releases, with this machine off.
     pub guarantee: &'static str,
+    /// The operating systems that its machines can have.
+    pub targets: &'static [&'static str],
     pub features: &'static [Feature],
     pub settings: &'static [&'static Setting],
     /// The variables that choose its account or engine. A claim keeps them, so none may be a secret.
@@ -43,8 +46,10 @@ pub enum Feature {
     FixedLeaseId,
     /// A requested slug is used as it is, or refused.
     ExactSlug,
-    /// `--class` chooses the machine.
+    /// `--class` and `--type` choose the machine, if `Provider::classes` has any.
     Sizes,
+    /// `--arch` and `--os` do.
+    Platforms,
 }
 
 /// Where this user's files are.
@@ -54,8 +59,14 @@ pub struct Folders {
     pub config: PathBuf,
     pub state: PathBuf,
     pub cache: PathBuf,
-    /// Holds a folder for each lease's host trust.
+    /// Holds a folder for each lease's key and host trust.
     pub keys: PathBuf,
+}
+
+impl Folders {
+    pub fn lease_key(&self, lease_id: &str) -> PathBuf {
+        self.keys.join(lease_id).join("id_ed25519")
+    }
 }
 
 pub struct Request<'a> {
@@ -80,6 +91,16 @@ pub struct Endpoint {
     pub work_root: String,
     /// Shell text that succeeds once the machine can be used. `None` if it can at once.
     pub ready_check: Option<String>,
+    /// Tried in turn if SSH does not answer on the address's own port.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub fallback_ports: Vec<u16>,
+}
+
+impl Endpoint {
+    /// For a machine that can be used at once.
+    pub(crate) fn new(address: Address, work_root: &str) -> Self {
+        Self { address, work_root: work_root.into(), ready_check: None, fallback_ports: Vec::new() }
+    }
 }
 
 /// A lease as its provider is told of it.
@@ -89,7 +110,10 @@ pub struct Identity {
     pub slug: String,
     /// The machine's immutable id, or empty before that is known.
     pub cloud_id: String,
+    /// At a create, `server_type` is the type to make.
     pub labels: Labels,
+    /// At a create, the key to let in, if the provider takes one.
+    pub public_key: String,
 }
 
 impl Identity {
@@ -112,7 +136,8 @@ pub struct Machine {
 pub trait Provider: Send + Sync {
     /// Names the account or engine. Absence from another one proves nothing.
     fn scope(&self) -> Result<String>;
-    /// Fails with `ResultUnknown` if it may have worked, and `HalfMade` if it has not but a machine may appear.
+    /// Fails with `ResultUnknown` if it may have worked, `HalfMade` if it has not but a machine may appear,
+    /// and `NoCapacity` if another type is worth a try.
     fn create(&self, lease: &Identity) -> Result<Machine>;
     fn list(&self) -> Result<Vec<Machine>>;
     fn endpoint(&self, lease: &Identity) -> Result<Endpoint>;
@@ -149,6 +174,20 @@ pub trait Provider: Send + Sync {
     /// The provider's own housekeeping.
     fn tidy(&self, _is_dry_run: bool) -> Result<()> {
         Ok(())
+    }
+
+    /// Each class with its machine types, best first.
+    fn classes(&self) -> BTreeMap<String, Vec<String>> {
+        BTreeMap::new()
+    }
+
+    fn hourly_price(&self, _server_type: &str) -> Result<Option<Micros>> {
+        Ok(None)
+    }
+
+    /// Whether each lease gets an SSH key of its own, at `Folders::lease_key`.
+    fn takes_key(&self) -> bool {
+        false
     }
 
     fn is_idempotent(&self) -> bool {

@@ -4,6 +4,7 @@ mod container;
 mod contract;
 mod external;
 mod local;
+mod machine;
 mod program;
 mod ssh;
 
@@ -16,6 +17,7 @@ use crabbox_core::{Error, ErrorKind, Result};
 pub use self::contract::{
     Adapter, Endpoint, Feature, Folders, Identity, Kind, Machine, Provider, Request, Standing,
 };
+pub use self::machine::TYPE;
 pub use self::program::CREATE_TIMEOUT;
 
 pub static ADAPTERS: [&Adapter; 4] =
@@ -33,7 +35,7 @@ static WORK_ROOT: Setting =
 impl Adapter {
     /// Its own, and the shared ones that it reads.
     pub fn all_settings(&self) -> impl Iterator<Item = &'static Setting> {
-        self.settings.iter().copied().chain([&WORK_ROOT])
+        self.settings.iter().copied().chain([&WORK_ROOT, &TYPE, &machine::ARCH, &machine::OS])
     }
 
     pub fn lacks(&self, what: impl Display) -> Error {
@@ -43,7 +45,9 @@ impl Adapter {
 }
 
 pub fn settings() -> impl Iterator<Item = &'static Setting> {
-    [&PROVIDER, &WORK_ROOT].into_iter().chain(ADAPTERS.iter().flat_map(|adapter| adapter.settings).copied())
+    [&PROVIDER, &WORK_ROOT, &TYPE, &machine::ARCH, &machine::OS, &machine::TARGET, &machine::NETWORK]
+        .into_iter()
+        .chain(ADAPTERS.iter().flat_map(|adapter| adapter.settings).copied())
 }
 
 pub fn named(name: &str) -> Option<&'static Adapter> {
@@ -69,6 +73,12 @@ pub fn select(settings: &Settings) -> Result<(&'static Adapter, bool)> {
         matches!(source, Some(Source::Flag(_) | Source::Variable(_)))
     };
     Ok(ADAPTERS.into_iter().find(is_implied).map_or((&local::ADAPTER, false), |adapter| (adapter, true)))
+}
+
+fn port(text: &str) -> Result<u16> {
+    let error =
+        ErrorKind::Usage.error(format!("{text:?} is not a port")).hint("give a number from 1 to 65535");
+    text.parse().ok().filter(|&port| port != 0).ok_or(error)
 }
 
 /// Folders that providers fill on this machine, and that must never sync.

@@ -19,6 +19,7 @@ pub static ADAPTER: Adapter = Adapter {
     aliases: &[],
     summary: "A workspace on this machine, which is no security boundary",
     guarantee: "There is no machine to end, and the workspace stays",
+    targets: &["linux", "macos"],
     features: &[Feature::ThisMachine],
     settings: &[&WORK_ROOT],
     variables: &[],
@@ -32,7 +33,7 @@ fn resolve(request: &Request) -> Result<Standing> {
     let work_root = work_root.into_os_string().into_string().map_err(|path| {
         ErrorKind::Usage.error(format!("{} is not UTF-8", path.display())).hint("set local.workRoot")
     })?;
-    let endpoint = Endpoint { address: Address::Local, work_root, ready_check: None };
+    let endpoint = Endpoint::new(Address::Local, &work_root);
     Ok(Standing {
         lease_id: format!("local_{}", request.checkout_fingerprint()),
         slug: "local".into(),

@@ -14,6 +14,8 @@ use rustix::process::{Pid, Signal, kill_process_group};
 /// How long a create may take. A machine whose create was cut off is looked for until then.
 pub const CREATE_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 pub(crate) const CALL_TIMEOUT: Duration = Duration::from_secs(5 * 60);
+/// `EX_TEMPFAIL` of sysexits(3).
+const TEMPORARY_FAILURE: i32 = 75;
 const MOST_OUTPUT: u64 = 16 << 20;
 
 pub(crate) struct Call {
@@ -63,7 +65,11 @@ impl Call {
         let read =
             |file| contents(file).context(ErrorKind::ResultUnknown, || format!("read the answer of {name}"));
         let words = String::from_utf8_lossy(&read(&stderr)?).trim().to_owned();
-        let kind = if status.code().is_some() { ErrorKind::Provider } else { ErrorKind::ResultUnknown };
+        let kind = match status.code() {
+            Some(TEMPORARY_FAILURE) => ErrorKind::NoCapacity,
+            Some(_) => ErrorKind::Provider,
+            None => ErrorKind::ResultUnknown,
+        };
         let failure = kind
             .error(format!("{name} failed ({status}){}{words}", if words.is_empty() { "" } else { ": " }));
         Ok(Answer { stdout: read(&stdout)?, status: if status.success() { Ok(()) } else { Err(failure) } })

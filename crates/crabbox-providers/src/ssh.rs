@@ -24,7 +24,11 @@ static WORK_ROOT: Setting =
 static ID: Setting = text("static.id", "CRABBOX_STATIC_ID", "A lease id, in place of one for each checkout");
 static NAME: Setting = text("static.name", "CRABBOX_STATIC_NAME", "The lease's slug, in place of the host's");
 static SSH_USER: Setting = text("ssh.user", "CRABBOX_SSH_USER", "The login, unless `static.user` is set");
-static SSH_PORT: Setting = text("ssh.port", "CRABBOX_SSH_PORT", "The port, unless `static.port` is set");
+static SSH_PORT: Setting =
+    text("ssh.port", "CRABBOX_SSH_PORT", "The port, unless `static.port` is set").flag("ssh-port");
+static FALLBACK_PORTS: Setting =
+    Setting::new("ssh.fallbackPorts", Shape::List, "The ports to try if that one does not answer")
+        .variable("CRABBOX_SSH_FALLBACK_PORTS");
 static SSH_KEY: Setting =
     text("ssh.key", "CRABBOX_SSH_KEY", "The private key to log in with").needs_trust(|path| {
         path.starts_with('~')
@@ -38,6 +42,7 @@ pub static ADAPTER: Adapter = Adapter {
     aliases: &["static", "static-ssh"],
     summary: "A host that is already there, reached through your own ssh",
     guarantee: "There is no machine to end, and the workspace stays",
+    targets: &["linux", "macos"],
     features: &[Feature::Ssh],
     variables: &[],
     claim_fields: &[
@@ -46,7 +51,7 @@ pub static ADAPTER: Adapter = Adapter {
         ("staticPort", &PORT),
         ("staticWorkRoot", &WORK_ROOT),
     ],
-    settings: &[&HOST, &USER, &PORT, &WORK_ROOT, &ID, &NAME, &SSH_USER, &SSH_PORT, &SSH_KEY],
+    settings: &[&HOST, &USER, &PORT, &WORK_ROOT, &ID, &NAME, &SSH_USER, &SSH_PORT, &FALLBACK_PORTS, &SSH_KEY],
     implied_by: Some(&HOST),
     kind: Kind::Standing(resolve),
 };
@@ -62,11 +67,6 @@ fn resolve(request: &Request) -> Result<Standing> {
             .error("the ssh provider needs a host")
             .hint("pass --static-host HOST, or set static.host")
     })?;
-    let parse_port = |port: &str| {
-        let error =
-            ErrorKind::Usage.error(format!("{port:?} is not a port")).hint("give a number from 1 to 65535");
-        port.parse().ok().filter(|&port| port != 0).ok_or(error)
-    };
     let id = match settings.text(&ID)? {
         None => format!("static_{}_{}", id::slug(host), request.checkout_fingerprint()),
         Some(id) if id::is_lease_id(id) => id.to_owned(),
@@ -78,13 +78,18 @@ fn resolve(request: &Request) -> Result<Standing> {
     let address = Address::Ssh(SshTarget {
         host: host.to_owned(),
         user: either(&USER, &SSH_USER)?.map(String::from),
-        port: either(&PORT, &SSH_PORT)?.map(parse_port).transpose()?,
+        port: either(&PORT, &SSH_PORT)?.map(crate::port).transpose()?,
         key: request.path(&SSH_KEY)?.map(|key| key.to_string_lossy().into()),
         known_hosts: request.folders.state.join("known_hosts").to_string_lossy().into(),
         proxy_command: None,
         is_disposable: false,
     });
-    let work_root = either(&WORK_ROOT, &crate::WORK_ROOT)?.unwrap_or_default().to_owned();
-    let slug = id::slug(settings.text(&NAME)?.unwrap_or(host));
-    Ok(Standing { lease_id: id, slug, endpoint: Endpoint { address, work_root, ready_check: None } })
+    let endpoint = Endpoint {
+        fallback_ports: settings
+            .list(&FALLBACK_PORTS)
+            .map(|(port, _)| crate::port(port))
+            .collect::<Result<_>>()?,
+        ..Endpoint::new(address, either(&WORK_ROOT, &crate::WORK_ROOT)?.unwrap_or_default())
+    };
+    Ok(Standing { lease_id: id, slug: id::slug(settings.text(&NAME)?.unwrap_or(host)), endpoint })
 }

@@ -6,7 +6,7 @@ use crabbox_core::settings::{Settings, Source};
 use crabbox_core::{Context, Error, ErrorKind, Result, id};
 use crabbox_leases::{Claim, Held, Leases, Order, Release, Released};
 use crabbox_link::Notice;
-use crabbox_providers::{Feature, Kind, PROVIDER};
+use crabbox_providers::{Kind, PROVIDER};
 use serde_json::json;
 
 use crate::args::lease::{StopAfter, Terms};
@@ -127,11 +127,6 @@ impl<'a> Tenancy<'a> {
         if !was_chosen {
             ui.line("no provider is set, so this runs in a workspace on this machine (see --provider)");
         }
-        if let Some(source @ Source::Flag(_)) = settings.source(&keys::CLASS)
-            && !adapter.features.contains(&Feature::Sizes)
-        {
-            return Err(adapter.lacks(source));
-        }
         let release = match self.terms {
             Terms { reuse: true, .. } => Some(Release::WhenIdle),
             // Whatever might not stay goes, if we are killed before we can tell.
@@ -147,10 +142,12 @@ impl<'a> Tenancy<'a> {
             idle_timeout: settings.duration(&keys::IDLE_TIMEOUT),
             ready_timeout: settings.duration(&keys::READY_TIMEOUT),
             class: settings.text(&keys::CLASS)?.unwrap_or_default(),
+            class_is_flag: matches!(settings.source(&keys::CLASS), Some(Source::Flag(_))),
             reclaim: self.terms.reclaim,
             check,
             announce: &|lease_id| self.release_on_exit(lease_id, occasion),
             notify,
+            tell: &|line| ui.line(line),
         })
     }
 

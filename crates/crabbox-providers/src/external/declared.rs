@@ -4,14 +4,15 @@ use std::collections::BTreeMap;
 use std::sync::OnceLock;
 
 use crabbox_core::labels::Labels;
+use crabbox_core::money::Micros;
 use crabbox_core::{Context, ErrorKind, Result, id};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::Setup;
 use super::reply::{Described, Login, endpoint_of};
 use super::template::{Values, uses_env};
+use super::{Setup, text_of};
 use crate::contract::{Endpoint, Identity, Machine, Provider};
 use crate::program::{CALL_TIMEOUT, CREATE_TIMEOUT, Call};
 
@@ -29,14 +30,13 @@ pub(super) struct Lifecycle {
     doctor: Option<Operation>,
 }
 
-/// YAML gives a bare `22` or `true` a type, and here it is text.
 #[derive(Clone, Default, Deserialize)]
 #[serde(from = "Value")]
 struct Template(String);
 
 impl From<Value> for Template {
     fn from(value: Value) -> Self {
-        Self(value.as_str().map_or_else(|| value.to_string(), String::from))
+        Self(text_of(&value))
     }
 }
 
@@ -109,11 +109,12 @@ fn parse<T: DeserializeOwned>(output: &[u8], kind: ErrorKind) -> Result<T> {
 
 impl Commands {
     fn values(&self, lease: &Identity) -> Result<Values> {
-        let Identity { lease_id, slug, cloud_id, labels } = lease;
+        let Identity { lease_id, slug, cloud_id, labels, public_key } = lease;
         let mut values = Values {
             known: json!({
                 "leaseId": lease_id, "leaseIdSlug": id::slug(lease_id), "slug": slug, "name": lease.name(), "id": lease_id,
                 "cloudId": cloud_id, "state": labels.get("state"), "keep": labels.is_kept(),
+                "serverType": labels.get("server_type"), "sshPublicKey": public_key,
                 "reclaim": false, "releaseOnly": false, "force": false, "all": true, "refresh": true, "dryRun": false,
                 "repo": self.repository.get_or_init(|| self.setup.repository()), "config": self.setup.config,
             }),
@@ -156,8 +157,7 @@ impl Commands {
             values.fill(template, Some(("connection.ssh.allowEnv", connection.ssh.allow_env)))
         };
         let ssh = &connection.ssh;
-        let port =
-            if ssh.port.is_null() { String::new() } else { fill(&Template::from(ssh.port.clone()).0)? };
+        let port = if ssh.port.is_null() { String::new() } else { fill(&text_of(&ssh.port))? };
         let login = Login {
             user: fill(&ssh.user)?,
             host: fill(if ssh.host.is_empty() { "{{resourceName}}" } else { &ssh.host })?,
@@ -295,6 +295,18 @@ impl Provider for Commands {
     fn check(&self) -> Result<String> {
         let doctor = self.lifecycle.doctor.as_ref().unwrap_or(&self.lifecycle.list);
         self.run(doctor, &self.values(&Identity::default())?).map(|_| "its commands answer".into())
+    }
+
+    fn classes(&self) -> BTreeMap<String, Vec<String>> {
+        self.setup.classes.clone()
+    }
+
+    fn hourly_price(&self, server_type: &str) -> Result<Option<Micros>> {
+        Ok(self.setup.prices.get(server_type).copied())
+    }
+
+    fn takes_key(&self) -> bool {
+        self.setup.takes_key
     }
 
     fn is_idempotent(&self) -> bool {

@@ -5,15 +5,17 @@ mod protocol;
 mod reply;
 mod template;
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::process::Command;
 
+use crabbox_core::money::Micros;
 use crabbox_core::settings::{Setting, Shape};
 use crabbox_core::{Context, ErrorKind, Result, id};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::contract::{Adapter, Feature, Kind, Provider, Request};
+use crate::contract::{Adapter, Feature, Folders, Kind, Provider, Request};
 
 /// Each of these can start a program or choose a host.
 const fn guarded(key: &'static str, shape: Shape, help: &'static str) -> Setting {
@@ -45,13 +47,32 @@ static IDEMPOTENT: Setting = guarded(
 .variable("CRABBOX_EXTERNAL_IDEMPOTENT_LEASE_ID")
 .flag("external-idempotent-lease-id");
 
+static TAKES_KEY: Setting =
+    guarded("external.capabilities.leaseKey", Shape::Switch, "It lets in a key that is made for each lease")
+        .default("false");
+static CLASSES: Setting =
+    guarded("external.classes", Shape::Json, "Each class with its machine types, best first");
+static PRICES: Setting = guarded("external.prices", Shape::Json, "Each type's price in US dollars an hour");
+
 pub static ADAPTER: Adapter = Adapter {
     name: "external",
     aliases: &["exec-provider"],
     summary: "Machines from a program of your own, reached over SSH",
     guarantee: "None, unless your program ends its machines by itself",
-    features: &[Feature::Ssh, Feature::FixedLeaseId, Feature::ExactSlug],
-    settings: &[&COMMAND, &ARGS, &CONFIG, &LIFECYCLE, &CONNECTION, &WORK_ROOT, &IDEMPOTENT],
+    targets: &["linux", "macos"],
+    features: &[Feature::Ssh, Feature::FixedLeaseId, Feature::ExactSlug, Feature::Sizes],
+    settings: &[
+        &COMMAND,
+        &ARGS,
+        &CONFIG,
+        &LIFECYCLE,
+        &CONNECTION,
+        &WORK_ROOT,
+        &IDEMPOTENT,
+        &TAKES_KEY,
+        &CLASSES,
+        &PRICES,
+    ],
     variables: &[],
     claim_fields: &[],
     implied_by: None,
@@ -62,7 +83,10 @@ pub static ADAPTER: Adapter = Adapter {
 struct Setup {
     config: Value,
     checkout: PathBuf,
-    keys: PathBuf,
+    folders: Folders,
+    takes_key: bool,
+    classes: BTreeMap<String, Vec<String>>,
+    prices: BTreeMap<String, Micros>,
     work_root: String,
     is_idempotent: bool,
     trusts_output: bool,
@@ -75,6 +99,21 @@ fn structure<T: DeserializeOwned>(request: &Request, setting: &Setting) -> Resul
         .map_err(|error| error.hint("docs/external.md shows its form"))
 }
 
+fn prices(request: &Request) -> Result<BTreeMap<String, Micros>> {
+    let read = |(server_type, price)| Ok::<_, String>((server_type, text_of(&price).parse()?));
+    let prices: BTreeMap<String, Value> = structure(request, &PRICES)?.unwrap_or_default();
+    prices
+        .into_iter()
+        .map(read)
+        .collect::<Result<_, _>>()
+        .context(ErrorKind::Usage, || "read external.prices")
+}
+
+/// YAML gives a bare `22` or `true` a type, and here it is text.
+fn text_of(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), String::from)
+}
+
 fn open(request: &Request) -> Result<Box<dyn Provider>> {
     let (settings, connection) =
         (request.settings, structure::<Value>(request, &CONNECTION)?.unwrap_or_default());
@@ -84,7 +123,10 @@ fn open(request: &Request) -> Result<Box<dyn Provider>> {
         scope: id::fingerprint(&[json!([command, arguments, lifecycle, config]).to_string().as_bytes()]),
         config,
         checkout: request.checkout.into(),
-        keys: request.folders.keys.clone(),
+        folders: request.folders.clone(),
+        takes_key: settings.approved(&TAKES_KEY)?.switch(&TAKES_KEY),
+        classes: structure(request, &CLASSES)?.unwrap_or_default(),
+        prices: prices(request)?,
         work_root: settings
             .text(&WORK_ROOT)?
             .or(settings.text(&crate::WORK_ROOT)?)

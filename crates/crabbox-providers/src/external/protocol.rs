@@ -1,5 +1,8 @@
 //! One process for each operation, with a JSON request on its input and a JSON reply on its output.
 
+use std::collections::BTreeMap;
+
+use crabbox_core::money::Micros;
 use crabbox_core::{Context, ErrorKind, Result};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -57,7 +60,10 @@ impl Program {
             Call { command, input: format!("{request}\n").into(), timeout, speaks: true }.answer()?;
         let reply = serde_json::from_slice::<Reply>(&answer.stdout);
         if let Some(reply) = reply.as_ref().ok().filter(|reply| !reply.error.is_empty()) {
-            return Err(ErrorKind::Provider
+            let kind =
+                answer.status.err().map(|error| error.kind).filter(|kind| *kind == ErrorKind::NoCapacity);
+            return Err(kind
+                .unwrap_or(ErrorKind::Provider)
                 .error(format!("the external provider's {operation} failed: {}", reply.error)));
         }
         answer.status?;
@@ -83,7 +89,10 @@ impl Provider for Program {
     }
 
     fn create(&self, lease: &Identity) -> Result<Machine> {
-        let request = json!({ "desired": desired(lease), "keep": lease.labels.is_kept(), "repo": self.setup.repository() });
+        let request = json!({
+            "desired": desired(lease), "keep": lease.labels.is_kept(), "repo": self.setup.repository(),
+            "serverType": lease.labels.get("server_type"), "sshPublicKey": lease.public_key,
+        });
         self.lease("acquire", lease, request)
     }
 
@@ -121,6 +130,18 @@ impl Provider for Program {
     fn check(&self) -> Result<String> {
         let message = self.ask("doctor", json!({}))?.message;
         Ok(if message.is_empty() { format!("{} answers", self.command) } else { message })
+    }
+
+    fn classes(&self) -> BTreeMap<String, Vec<String>> {
+        self.setup.classes.clone()
+    }
+
+    fn hourly_price(&self, server_type: &str) -> Result<Option<Micros>> {
+        Ok(self.setup.prices.get(server_type).copied())
+    }
+
+    fn takes_key(&self) -> bool {
+        self.setup.takes_key
     }
 
     fn is_idempotent(&self) -> bool {

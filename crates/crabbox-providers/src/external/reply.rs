@@ -6,7 +6,7 @@ use crabbox_link::{Address, SshTarget};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::Setup;
+use super::{Setup, text_of};
 use crate::contract::{Endpoint, Identity, Machine};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -30,6 +30,7 @@ pub(super) struct Login {
     pub host: String,
     /// Quoted or bare.
     pub port: Value,
+    pub fallback_ports: Option<Vec<Value>>,
     pub key: String,
     pub proxy_command: String,
     pub ready_check: String,
@@ -40,7 +41,7 @@ pub(super) struct Login {
 
 impl Described {
     pub fn of(lease: &Identity) -> Self {
-        let Identity { lease_id, slug, cloud_id, labels } = lease.clone();
+        let Identity { lease_id, slug, cloud_id, labels, .. } = lease.clone();
         let name = Some(labels.get("name"))
             .filter(|name| !name.is_empty())
             .map_or_else(|| lease.name(), String::from);
@@ -85,7 +86,7 @@ impl Described {
 
 impl Login {
     fn endpoint(self, lease: &Identity, setup: &Setup) -> Result<Endpoint> {
-        let port = self.port.as_str().map_or_else(|| self.port.to_string(), String::from);
+        let port = text_of(&self.port);
         let port = if self.port.is_null() || port.is_empty() { Ok(None) } else { port.parse().map(Some) };
         let (Ok(port), false, false) = (port, self.host.is_empty(), self.auth_secret) else {
             let error = ErrorKind::Provider.error("the external provider gave no usable SSH login");
@@ -98,8 +99,17 @@ impl Login {
             host: self.host,
             user: given(self.user),
             port,
-            key: given(self.key),
-            known_hosts: setup.keys.join(&lease.lease_id).join("known_hosts").to_string_lossy().into(),
+            key: setup
+                .takes_key
+                .then(|| setup.folders.lease_key(&lease.lease_id).to_string_lossy().into())
+                .or(given(self.key)),
+            known_hosts: setup
+                .folders
+                .keys
+                .join(&lease.lease_id)
+                .join("known_hosts")
+                .to_string_lossy()
+                .into(),
             proxy_command: given(self.proxy_command),
             is_disposable: true,
         });
@@ -107,6 +117,12 @@ impl Login {
             address,
             work_root: setup.work_root.clone(),
             ready_check: given(self.ready_check).or(Some(":".into())),
+            fallback_ports: self
+                .fallback_ports
+                .iter()
+                .flatten()
+                .map(|port| crate::port(&text_of(port)))
+                .collect::<Result<_>>()?,
         })
     }
 }

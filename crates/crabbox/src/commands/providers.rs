@@ -12,7 +12,7 @@ fn facts(adapter: &Adapter) -> Value {
     let kind = if matches!(adapter.kind, Kind::Standing(_)) { "standing" } else { "managed" };
     json!({
         "provider": adapter.name, "family": adapter.name, "aliases": adapter.aliases, "kind": kind, "summary": adapter.summary,
-        "targets": ["linux"], "features": adapter.features, "coordinator": "never", "expiryGuarantee": adapter.guarantee,
+        "targets": adapter.targets, "features": adapter.features, "coordinator": "never", "expiryGuarantee": adapter.guarantee,
     })
 }
 
@@ -41,6 +41,7 @@ pub fn providers(action: Option<ProvidersAction>, as_json: bool) -> Result<()> {
     let head = [
         format!("{}: {}", adapter.name, adapter.summary),
         format!("aliases: {}", words("aliases")),
+        format!("targets: {}", words("targets")),
         format!("features: {}", words("features")),
         format!("if nobody releases a lease: {}", adapter.guarantee),
         "settings:".into(),

@@ -9,6 +9,7 @@ mod guards;
 mod leases;
 mod lifecycle;
 mod link;
+mod machines;
 mod pull;
 mod random;
 mod resume;

@@ -57,11 +57,12 @@ impl Row {
         let age = labels.time("created_at").and_then(|at| at.elapsed().ok());
         let age = age.map_or("-".into(), |age| units::duration(Duration::from_secs(age.as_secs())));
         let expires = labels.expires_at().map_or("-".into(), units::timestamp);
+        let price = labels.hourly_price().map_or("-".into(), |price| format!("{price}/h"));
         let marks = [(self.is_overdue(), " overdue"), (!self.is_claimed, " unclaimed")]
             .map(|(is, mark)| if is { mark } else { "" });
         format!(
             "{id:<20} {name:<28} {status:<12} {kind:<14} {host:<15} lease={lease} slug={slug} keep={keep} target={target} \
-             provider={} age={age} expires={expires}{}",
+             provider={} age={age} expires={expires} price={price}{}",
             self.provider,
             marks.concat()
         )
@@ -73,6 +74,7 @@ impl Row {
             "CloudID": cloud_id, "Provider": self.provider, "HostID": "", "id": cloud_id.parse().unwrap_or(0), "name": name,
             "status": status, "labels": labels, "public_net": { "ipv4": { "ip": self.host } }, "private_net": null,
             "server_type": { "name": server_type }, "overdue": self.is_overdue(), "claimed": self.is_claimed,
+            "hourlyMicroUSD": labels.hourly_price().map(|price| price.0),
         })
     }
 }

@@ -27,7 +27,7 @@ pub struct View {
     pub id: String,
     pub slug: String,
     pub provider: String,
-    target: &'static str,
+    target: String,
     state: String,
     pub server_id: String,
     pub server_type: String,
@@ -36,6 +36,8 @@ pub struct View {
     ssh_host: String,
     ssh_user: String,
     ssh_port: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    ssh_fallback_ports: Vec<String>,
     ssh_key: String,
     last_touched_at: String,
     idle_for: String,
@@ -55,7 +57,7 @@ impl View {
             id: claim.lease_id.clone(),
             slug: claim.slug.clone(),
             provider: claim.provider.clone(),
-            target: "linux",
+            target: Some(labels.get("target")).filter(|it| !it.is_empty()).unwrap_or("linux").into(),
             state: claim.state().into(),
             server_id: claim.cloud_id.clone(),
             server_type: labels.get("server_type").into(),
@@ -86,10 +88,11 @@ impl View {
             }
             endpoint => endpoint?,
         };
-        let transport = endpoint.address.resolve()?;
+        let transport = project.leases().transport(&claim.lease_id, &endpoint)?;
         let ready = claim.state() != "released"
             && transport.probe(endpoint.ready_check.as_deref().unwrap_or(":")).is_ok();
-        Ok(Self::of(claim, Some(&transport), ready))
+        let ssh_fallback_ports = endpoint.fallback_ports.iter().map(u16::to_string).collect();
+        Ok(Self { ssh_fallback_ports, ..Self::of(claim, Some(&transport), ready) })
     }
 
     pub fn login(&self) -> String {
@@ -126,7 +129,7 @@ pub fn status(arguments: &Status, project: &Project, ui: &Ui) -> Result<()> {
     let fields = [
         ("slug", &*view.slug),
         ("provider", &view.provider),
-        ("target", view.target),
+        ("target", &view.target),
         ("windows_mode", ""),
         ("state", &view.state),
         ("type", &view.server_type),
@@ -158,19 +161,19 @@ pub fn inspect(arguments: &Look, project: &Project, ui: &Ui) -> Result<()> {
     if arguments.json.is_wanted {
         return print_json(&view);
     }
-    let login = view.login();
+    let (login, fallback_ports) = (view.login(), view.ssh_fallback_ports.join(","));
     let fields = [
         ("id", &*view.id),
         ("slug", &view.slug),
         ("provider", &view.provider),
-        ("target", view.target),
+        ("target", &view.target),
         ("windows_mode", ""),
         ("state", &view.state),
         ("server", &view.server_id),
         ("host", &view.host),
         ("network", view.network),
         ("ssh", &login),
-        ("ssh_fallback_ports", ""),
+        ("ssh_fallback_ports", &fallback_ports),
         ("idle_for", &view.idle_for),
         ("idle_timeout", &view.idle_timeout),
         ("last_touched", &view.last_touched_at),

@@ -1,0 +1,51 @@
+//! The settings that describe the wanted machine, whichever provider makes it.
+
+use crabbox_core::Result;
+use crabbox_core::settings::Shape::Text;
+use crabbox_core::settings::{Setting, Settings, Source};
+
+use crate::contract::{Adapter, Feature};
+
+pub static TYPE: Setting =
+    Setting::new("serverType", Text, "The provider's own machine type, in place of the class")
+        .variable("CRABBOX_SERVER_TYPE")
+        .flag("type");
+pub(crate) static ARCH: Setting =
+    Setting::new("architecture", Text, "amd64 or arm64").variable("CRABBOX_ARCH").flag("arch");
+pub(crate) static OS: Setting =
+    Setting::new("os", Text, "The distribution, such as ubuntu:24.04").variable("CRABBOX_OS").flag("os");
+pub(crate) static TARGET: Setting = Setting::new("target", Text, "The runner's operating system")
+    .alias("targetOS")
+    .default("linux")
+    .variable("CRABBOX_TARGET")
+    .flag("target");
+pub(crate) static NETWORK: Setting = Setting::new("network", Text, "auto or public")
+    .default("auto")
+    .variable("CRABBOX_NETWORK")
+    .flag("network");
+
+impl Adapter {
+    /// Refuses a machine that it cannot give, and returns the target.
+    ///
+    /// One file serves several providers, so there a wish that means nothing to this one is passed over.
+    pub fn admit(&self, settings: &Settings) -> Result<&'static str> {
+        for (setting, feature) in
+            [(&TYPE, Feature::Sizes), (&ARCH, Feature::Platforms), (&OS, Feature::Platforms)]
+        {
+            if let Some(source @ Source::Flag(_)) = settings.source(setting)
+                && !self.features.contains(&feature)
+            {
+                return Err(self.lacks(source));
+            }
+        }
+        let one_of = |setting: &Setting, known: &[&'static str]| {
+            let (given, source) = (settings.text(setting)?.unwrap_or_default(), settings.source(setting));
+            let refusal =
+                || self.lacks(format!("{} {given:?} ({})", setting.key, source.unwrap_or(&Source::Default)));
+            known.iter().copied().find(|known| known.eq_ignore_ascii_case(given)).ok_or_else(refusal)
+        };
+        one_of(&ARCH, &["", "amd64", "arm64", "x86_64", "aarch64"])?;
+        one_of(&NETWORK, &["auto", "public"])?;
+        one_of(&TARGET, self.targets)
+    }
+}
