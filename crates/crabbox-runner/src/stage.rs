@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom, Write};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use bstr::{BStr, BString, ByteSlice};
 use rustix::fs::{self, Mode, OFlags};
@@ -25,6 +25,7 @@ const LAID_OUT: &[u8] = b"new";
 const LONGEST_LINK: u64 = 1 << 16;
 
 pub(crate) struct Stage {
+    folder: PathBuf,
     cursor: Cursor,
     /// Where the numbered files go.
     numbered: BTreeMap<BString, usize>,
@@ -51,6 +52,7 @@ impl Stage {
         std::fs::create_dir(folder)?;
         let cursor = Cursor::new(folder, Access::Create)?.one_deeper();
         Ok(Self {
+            folder: folder.into(),
             cursor,
             numbered: BTreeMap::new(),
             count: 0,
@@ -68,7 +70,13 @@ impl Stage {
                 self.incoming = Some(incoming);
                 return self.copy(workspace, from, offset, length).map_err(|error| at(from, error));
             }
-            (Change::Data(_) | Change::Copy { .. }, None) | (_, Some(_)) => {
+            (Change::Again(from), Some(incoming)) => {
+                let (mut stage, length) =
+                    (Cursor::new(&self.folder, Access::Read)?.one_deeper(), incoming.missing);
+                self.incoming = Some(incoming);
+                return self.copy(&mut stage, &self.staged(from), 0, length).map_err(|error| at(from, error));
+            }
+            (Change::Data(_) | Change::Copy { .. } | Change::Again(_), None) | (_, Some(_)) => {
                 return Err(garbled("content out of place"));
             }
             (Change::Remove(path), _) => self.edit(path, None),
@@ -153,8 +161,8 @@ impl Stage {
     }
 
     /// Moves what is staged into the workspace. What that replaces may be left in the stage.
-    pub fn place(&mut self, stage: &Path, root: &Path) -> io::Result<()> {
-        let stage = File::open(stage)?;
+    pub fn place(&mut self, root: &Path) -> io::Result<()> {
+        let stage = File::open(&self.folder)?;
         if let Some(laid_out) = unless_missing(open_folder(stage.as_fd(), LAID_OUT, Access::Read))? {
             merge(laid_out.as_fd(), File::open(root)?.as_fd())?;
             remove_all(stage.as_fd(), LAID_OUT)?;

@@ -279,6 +279,8 @@ pub enum Change<'a> {
         offset: u64,
         length: u64,
     },
+    /// All the content of a file that these changes have written.
+    Again(&'a BStr),
     /// Makes `<stem>.pack` and `<stem>.idx` from synced files, so their content travels only once.
     Pack {
         stem: &'a BStr,

@@ -204,7 +204,7 @@ impl Workspace {
         for (path, _) in edits.iter().filter(|(_, entry)| entry.is_none()) {
             self.remove(&mut cursor, path).map_err(|error| at(path, error))?;
         }
-        stage.place(&self.state.join("stage"), &self.root)?;
+        stage.place(&self.root)?;
         edits.iter().for_each(|(path, entry)| self.ledger.set(path.as_bstr(), *entry));
         if !stage.packs.is_empty() || !stage.indexes.is_empty() {
             self.make_git_files(&mut stage, &earlier_indexes, &edits)?;
@@ -282,7 +282,7 @@ impl Workspace {
             }
             parallel::join(packing)
         })?;
-        stage.place(&self.state.join("stage"), root)
+        stage.place(root)
     }
 
     fn stamp(&mut self, placed: Vec<(BString, Entry)>) -> io::Result<()> {

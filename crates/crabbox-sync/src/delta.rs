@@ -1,4 +1,4 @@
-//! Sending only the content that the workspace lacks: nothing for a rename, and little for an edit to a
+//! Sending only the content that the workspace lacks: nothing for a rename or a duplicate, and little for an edit to a
 //! large file.
 //!
 //! A large file is cut where its content says, so an insertion moves no later cut. The cuts are noted on
@@ -19,6 +19,8 @@ use xxhash_rust::xxh3::xxh3_128;
 
 /// Smaller files are sent whole.
 pub(crate) const LARGE: u64 = 256 << 10;
+/// Compression finds smaller duplicates well enough.
+const SMALLEST_DUPLICATE: u64 = 16 << 10;
 const SHORTEST_CHUNK: usize = 16 << 10;
 const USUAL_CHUNK: usize = 32 << 10;
 const LONGEST_CHUNK: usize = 128 << 10;
@@ -35,6 +37,9 @@ pub(crate) struct Sources {
     /// Where each chunk is: in which of the paths, at what offset.
     chunks: HashMap<u128, (usize, u64)>,
     notes: PathBuf,
+    /// The files that this sync has sent so far.
+    sent: HashMap<Digest, BString>,
+    sent_sizes: HashSet<u64>,
 }
 
 fn note_name(digest: &Digest) -> String {
@@ -77,11 +82,24 @@ impl Sources {
 
     /// Whether a file of this size is worth hashing before it is sent.
     pub fn may_hold(&self, size: u64) -> bool {
-        self.sizes.contains(&size) && (size < LARGE || self.chunks.is_empty())
+        self.sent_sizes.contains(&size)
+            || (self.sizes.contains(&size) && (size < LARGE || self.chunks.is_empty()))
     }
 
-    pub fn holder(&self, digest: &Digest, size: u64) -> Option<&BStr> {
-        self.whole.get(&(*digest, size)).map(|&source| self.paths[source].as_bstr())
+    /// The change that gives a file this content, if the runner has it somewhere.
+    pub fn holder(&self, digest: &Digest, length: u64) -> Option<Change<'_>> {
+        let copy = |&source: &usize| Change::Copy { from: self.paths[source].as_bstr(), offset: 0, length };
+        self.whole
+            .get(&(*digest, length))
+            .map(copy)
+            .or_else(|| Some(Change::Again(self.sent.get(digest)?.as_bstr())))
+    }
+
+    pub fn note_sent(&mut self, path: &BStr, entry: &Entry) {
+        if entry.kind == Kind::File && entry.size >= SMALLEST_DUPLICATE && entry.permissions & 0o400 != 0 {
+            self.sent.insert(entry.digest, path.into());
+            self.sent_sizes.insert(entry.size);
+        }
     }
 }
 

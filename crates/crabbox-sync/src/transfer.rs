@@ -25,7 +25,7 @@ pub trait Destination {
     fn send(&mut self, change: &Change) -> Result<()>;
     /// Has what was sent so far travel while more is worked out.
     fn flush(&mut self) -> Result<()>;
-    /// Whether it understands `Change::Pack` and `Change::Copy`.
+    /// Whether it understands `Change::Pack`, `Change::Copy` and `Change::Again`.
     fn has_helper(&self) -> bool;
 }
 
@@ -194,19 +194,17 @@ impl<'a> Transfer<'a> {
         }
     }
 
-    /// Has the runner copy the file from a path that it had before, if there is one.
-    fn send_if_moved(&mut self, cursor: &mut Cursor, path: &BStr, found: &Found) -> Result<bool, Failure> {
+    /// Has the runner copy the file from a path that it has, if there is one.
+    fn send_if_held(&mut self, cursor: &mut Cursor, path: &BStr, found: &Found) -> Result<bool, Failure> {
         let Found { kind, permissions, size, stamp, .. } = *found;
         let digest =
             if kind == Kind::File && self.sources.may_hold(size) { cursor.digest(path)? } else { None };
-        let Some((digest, from)) =
+        let Some((digest, content)) =
             digest.and_then(|digest| Some((digest, self.sources.holder(&digest, size)?)))
         else {
             return Ok(false);
         };
-        for change in
-            [Change::Write { path, kind, permissions, size }, Change::Copy { from, offset: 0, length: size }]
-        {
+        for change in [Change::Write { path, kind, permissions, size }, content] {
             self.destination.send(&change).map_err(Failure::Sending)?;
         }
         self.note(path, Some(Entry { kind, permissions, size, digest, stamp }));
@@ -223,7 +221,7 @@ impl<'a> Transfer<'a> {
         let now = Time::now();
         let Some((mut metadata, mut content)) = unless_missing(cursor.open(from))? else { return Ok(false) };
         if let Some(found) = Found::new(&metadata, now).filter(|_| kind.is_none())
-            && self.send_if_moved(cursor, path, &found)?
+            && self.send_if_held(cursor, path, &found)?
         {
             return Ok(true);
         }
@@ -261,7 +259,11 @@ impl<'a> Transfer<'a> {
                 let digest =
                     if matches!(kind, Kind::File | Kind::Link) { digester.finish() } else { [0; 20] };
                 cutter.into_iter().for_each(|cutter| cutter.note(&digest));
-                self.note(path, Some(Entry { kind, permissions, size, digest, stamp }));
+                let entry = Entry { kind, permissions, size, digest, stamp };
+                if self.destination.has_helper() {
+                    self.sources.note_sent(path, &entry);
+                }
+                self.note(path, Some(entry));
                 return Ok(true);
             }
             metadata = after.unwrap_or(metadata);

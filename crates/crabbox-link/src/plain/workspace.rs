@@ -171,7 +171,7 @@ impl<'a> Workspace<'a> {
                     self.edits.insert(recipe.git_path("index"), Some(entry));
                     self.indexes.push(recipe.into_owned());
                 }
-                Change::Pack { .. } | Change::Copy { .. } => return Err(out_of_turn()),
+                Change::Pack { .. } | Change::Copy { .. } | Change::Again(_) => return Err(out_of_turn()),
             }
         }
         self.archive = Some(archive);

@@ -262,6 +262,8 @@ fn an_edit_a_rename_and_a_commit_send_about_what_changed() {
     }
     world.sh("mv renamed again; echo more >>again; mv new/0 x; mv new/1 new/0; mv x new/1");
     assert!(bytes_of_a_run(&world, SUMS) < 300_000);
+    world.sh("head -c 6000000 again >../part; for copy in again2 fresh/a fresh/b new/1; do mkdir -p fresh; cp ../part $copy; done");
+    assert!(bytes_of_a_run(&world, SUMS) < 6_300_000);
 }
 
 #[test]
