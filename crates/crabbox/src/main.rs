@@ -43,6 +43,7 @@ fn dispatch(ui: &Ui) -> Result<u8> {
         Command::Run(arguments) => return commands::run::run(&arguments, &project()?, ui),
         Command::Watch(arguments) => return commands::watch::watch(&arguments, project, ui),
         Command::Attach { run, timing_json } => return commands::attach::attach(&run, timing_json, ui),
+        Command::Evidence(command) => return commands::evidence::act(command, project, ui),
         Command::Cancel(run) => commands::attach::cancel(&run, ui)?,
         Command::Warmup(arguments) => warmup::warmup(&arguments, &project()?, ui)?,
         Command::Stop(arguments) => return end::stop(&arguments, &project()?, ui),

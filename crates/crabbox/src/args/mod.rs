@@ -1,5 +1,6 @@
 //! The command line. Flags that stand for a setting come from its declaration.
 
+pub mod evidence;
 pub mod lease;
 
 use std::ffi::OsString;
@@ -45,6 +46,8 @@ pub enum Command {
     },
     /// End a run and everything that it started
     Cancel(RunId),
+    #[command(flatten)]
+    Evidence(evidence::EvidenceCommand),
     /// Make a lease and keep it, for `run --id`
     Warmup(Warmup),
     /// End leases, and delete the machines that were made for them
@@ -156,6 +159,8 @@ pub struct Run {
     pub words: Vec<OsString>,
     #[command(flatten)]
     pub terms: Terms,
+    #[command(flatten)]
+    pub evidence: evidence::Evidence,
 }
 
 #[derive(Args)]
@@ -184,6 +189,10 @@ const NOT_IN_WATCH: [&str; 11] = [
     "keep_on_failure",
     "lease_output",
 ];
+
+fn not_in_watch() -> impl Iterator<Item = &'static str> {
+    NOT_IN_WATCH.iter().chain(evidence::NOT_IN_WATCH).copied()
+}
 
 #[derive(Args)]
 #[group(required = true, multiple = false)]
@@ -274,7 +283,7 @@ pub fn command() -> clap::Command {
     WITH_PROVIDER
         .into_iter()
         .fold(Cli::command(), add)
-        .mut_subcommand("watch", |watch| NOT_IN_WATCH.into_iter().fold(watch, hide))
+        .mut_subcommand("watch", |watch| not_in_watch().fold(watch, hide))
 }
 
 /// Exits by itself after help, the version or bad usage.
@@ -286,7 +295,7 @@ pub fn parse() -> Result<(Cli, SettingFlags)> {
         matches.subcommand_matches("watch").and_then(|it| it.value_source(id))
             == Some(ValueSource::CommandLine)
     };
-    if let Some(id) = NOT_IN_WATCH.into_iter().find(is_given) {
+    if let Some(id) = not_in_watch().find(is_given) {
         let error = ErrorKind::Usage.error(format!("watch does not take --{}", id.replace('_', "-")));
         return Err(error.hint("use it with `crabbox run`"));
     }

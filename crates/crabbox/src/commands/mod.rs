@@ -3,6 +3,7 @@
 pub mod attach;
 pub mod config;
 pub mod doctor;
+pub mod evidence;
 pub mod lease;
 pub mod providers;
 pub mod run;

@@ -9,7 +9,7 @@ macro_rules! declare {
 
         /// Every setting, the providers' too.
         pub fn all() -> impl Iterator<Item = &'static Setting> {
-            crabbox_providers::settings().chain([$(&$name),*])
+            crabbox_providers::settings().chain([$(&$name),*]).chain(crate::commands::evidence::SETTINGS.iter().copied())
         }
     };
 }

@@ -3,6 +3,8 @@
 mod access;
 mod command;
 mod config;
+mod everyday;
+mod evidence;
 mod faults;
 mod git;
 mod guards;

@@ -1,0 +1,1 @@
+//! Jobs, presets, profiles and starting a project.

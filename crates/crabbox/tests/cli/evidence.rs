@@ -1,0 +1,1 @@
+//! What is kept of a run: history, test results, artifacts and receipts.
