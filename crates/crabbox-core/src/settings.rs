@@ -1,6 +1,6 @@
 //! Settings: each is declared once, and each value remembers where it came from.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Display};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -21,6 +21,8 @@ pub enum Shape {
     Words,
     /// Any structure, kept as JSON text.
     Json,
+    /// Names with literal values, kept as `NAME=value` items. Every layer adds to them.
+    Variables,
 }
 
 #[derive(Debug)]
@@ -36,6 +38,21 @@ pub struct Setting {
     pub flag: Option<&'static str>,
     /// Whether a repository may set this value only with the user's approval.
     pub needs_trust: fn(&str) -> bool,
+    /// If there are any, the text must be one of them, in any case.
+    pub choices: &'static [&'static str],
+    /// Whether `[]`, or `none` in a variable or flag, empties the list.
+    pub is_clearable: bool,
+}
+
+/// A key under which people name entries of their own, such as jobs. Layers merge by name and field.
+#[derive(Debug)]
+pub struct Collection {
+    pub key: &'static str,
+    pub help: &'static str,
+    pub fields: &'static [&'static Setting],
+    /// The fields that stand for a top-level setting, with that setting's key. The later of two spellings wins.
+    pub overrides: &'static [(&'static str, &'static str)],
+    pub collections: &'static [&'static Collection],
 }
 
 impl Setting {
@@ -49,6 +66,8 @@ impl Setting {
             variable: None,
             flag: None,
             needs_trust: |_| false,
+            choices: &[],
+            is_clearable: false,
         }
     }
 
@@ -72,6 +91,14 @@ impl Setting {
         Self { needs_trust, ..self }
     }
 
+    pub const fn choices(self, choices: &'static [&'static str]) -> Self {
+        Self { choices, ..self }
+    }
+
+    pub const fn clearable(self) -> Self {
+        Self { is_clearable: true, ..self }
+    }
+
     /// Reads a value. Empty text and a zero limit give `None`: they leave the weaker layer's value.
     pub fn parse(&self, text: &str) -> Result<Option<Value>, String> {
         if self.shape == Shape::Words {
@@ -82,6 +109,12 @@ impl Setting {
             return Ok(None);
         }
         Ok(match self.shape {
+            _ if self.is_clearable && text.eq_ignore_ascii_case("none") => Some(Value::List(Vec::new())),
+            Shape::Text if !self.choices.is_empty() => {
+                let choice = self.choices.iter().find(|choice| choice.eq_ignore_ascii_case(text));
+                let unknown = || format!("`{text}` is not one of {}", self.choices.join(", "));
+                Some(Value::Text(choice.ok_or_else(unknown)?.to_string()))
+            }
             Shape::Text | Shape::Json | Shape::Words => Some(Value::Text(text.to_owned())),
             Shape::Switch => Some(Value::Switch(parse_switch(text)?)),
             Shape::Count => {
@@ -91,7 +124,7 @@ impl Setting {
             Shape::Duration => {
                 Some(units::parse_duration(text)?).filter(|d| !d.is_zero()).map(Value::Duration)
             }
-            Shape::List | Shape::GrowingList => Value::list(text.split(',')),
+            Shape::List | Shape::GrowingList | Shape::Variables => Value::list(text.split(',')),
         })
     }
 }
@@ -160,6 +193,12 @@ impl Display for Source {
 pub struct Settings {
     layers: BTreeMap<&'static str, Vec<(Value, Source)>>,
     trusted: BTreeMap<String, String>,
+    /// By the collection's key, then by name.
+    entries: BTreeMap<&'static str, BTreeMap<String, Settings>>,
+    /// Where an entry stands in a file, such as `jobs.test.`. Empty at the top.
+    pub prefix: String,
+    /// The keys, from here, that ask for something which this version lacks.
+    pub lacking: BTreeSet<String>,
 }
 
 impl Settings {
@@ -178,15 +217,35 @@ impl Settings {
         self.layers.entry(setting.key).or_default().push((value, source));
     }
 
-    /// Approves repository values, by key.
+    pub fn entries(&self, collection: &Collection) -> impl Iterator<Item = (&str, &Self)> + use<'_> {
+        self.entries.get(collection.key).into_iter().flatten().map(|(name, entry)| (name.as_str(), entry))
+    }
+
+    pub fn entry(&self, collection: &Collection, name: &str) -> Option<&Self> {
+        self.entries.get(collection.key)?.get(name)
+    }
+
+    /// Makes the entry if it is new.
+    pub fn entry_mut(&mut self, collection: &Collection, name: &str) -> &mut Self {
+        let prefix = format!("{}{}.{name}.", self.prefix, collection.key);
+        let entries = self.entries.entry(collection.key).or_default();
+        entries.entry(name.into()).or_insert(Self { prefix, ..Self::default() })
+    }
+
+    /// Approves repository values, by their whole key.
     pub fn trust(&mut self, values: BTreeMap<String, String>) {
+        self.entries
+            .values_mut()
+            .flat_map(BTreeMap::values_mut)
+            .for_each(|entry| entry.trust(values.clone()));
         self.trusted.extend(values);
     }
 
     /// The layers that make up the value: the strongest one, or all of a growing list.
     pub fn layers(&self, setting: &Setting) -> &[(Value, Source)] {
         let layers = self.layers.get(setting.key).map_or(&[][..], Vec::as_slice);
-        if setting.shape == Shape::GrowingList { layers } else { &layers[layers.len().saturating_sub(1)..] }
+        let grows = matches!(setting.shape, Shape::GrowingList | Shape::Variables);
+        if grows { layers } else { &layers[layers.len().saturating_sub(1)..] }
     }
 
     pub fn source(&self, setting: &Setting) -> Option<&Source> {
@@ -197,21 +256,29 @@ impl Settings {
         self.layers(setting).last().map(|(value, _)| value)
     }
 
-    /// The value, if it comes from the repository alone and is one that needs approval.
+    /// What of the value comes from the repository alone, if that needs approval.
     pub fn asks_for_trust(&self, setting: &Setting) -> Option<String> {
         let layers = self.layers.get(setting.key)?;
-        let (value, Source::Repository(_)) = layers.last()? else { return None };
-        let also_the_users =
-            layers.iter().any(|layer| matches!(layer, (own, Source::User(_)) if own == value));
-        let text = if let Value::List(items) = value { format!("{items:?}") } else { value.to_string() };
-        ((setting.needs_trust)(&text) && !also_the_users).then_some(text)
+        let is_the_users = |value| {
+            layers
+                .iter()
+                .any(|layer| matches!(layer, (own, Source::User(_) | Source::Variable(_)) if own == value))
+        };
+        let asked = self.layers(setting).iter().filter_map(|layer| match layer {
+            (value, Source::Repository(_)) if is_the_users(value) => None,
+            (Value::List(items), Source::Repository(_)) => Some(format!("{items:?}")),
+            (value, Source::Repository(_)) => Some(value.to_string()),
+            _ => None,
+        });
+        asked.reduce(|all, text| all + &text).filter(|text| (setting.needs_trust)(text))
     }
 
     /// Fails if the value is one that the user has yet to approve.
     pub fn approved(&self, setting: &Setting) -> Result<&Self> {
+        let key = || format!("{}{}", self.prefix, setting.key);
         match (self.asks_for_trust(setting), self.source(setting)) {
-            (Some(text), Some(source)) if self.trusted.get(setting.key) != Some(&text) => {
-                let cause = format!("{source} sets {} to `{text}`, which needs your approval", setting.key);
+            (Some(text), Some(source)) if self.trusted.get(&key()) != Some(&text) => {
+                let cause = format!("{source} sets {} to `{text}`, which needs your approval", key());
                 Err(ErrorKind::Usage.error(cause).hint("read that file, then run `crabbox config trust`"))
             }
             _ => Ok(self),
@@ -241,6 +308,11 @@ impl Settings {
 
     pub fn duration(&self, setting: &Setting) -> Duration {
         if let Some(Value::Duration(duration)) = self.value(setting) { *duration } else { Duration::ZERO }
+    }
+
+    /// A later pair beats an earlier one of the same name.
+    pub fn variables(&self, setting: &Setting) -> impl Iterator<Item = (&str, &str)> {
+        self.list(setting).filter_map(|(item, _)| item.split_once('='))
     }
 
     pub fn list(&self, setting: &Setting) -> impl Iterator<Item = (&str, &Source)> {

@@ -5,10 +5,12 @@ mod commands;
 mod config;
 mod go_flags;
 mod project;
+mod recipe;
 mod runs;
 mod tenancy;
 mod ui;
 
+use std::cell::Cell;
 use std::process::ExitCode;
 
 use args::lease::ClaimsAction;
@@ -40,8 +42,15 @@ fn dispatch(ui: &Ui) -> Result<u8> {
     let (Cli { command, .. }, flags) = args::parse()?;
     let project = || Project::open(&flags, ui);
     match command {
-        Command::Run(arguments) => return commands::run::run(&arguments, &project()?, ui),
-        Command::Watch(arguments) => return commands::watch::watch(&arguments, project, ui),
+        Command::Run(arguments) => return recipe::run(arguments, project()?, ui),
+        Command::Watch(mut arguments) => {
+            let first = project()?;
+            recipe::expand(&mut arguments.run, &first, ui)?;
+            let first = Cell::new(Some(first));
+            return commands::watch::watch(&arguments, || first.take().map_or_else(project, Ok), ui);
+        }
+        Command::Job { action } => return commands::job::act(action, &flags, ui),
+        Command::Init(arguments) => commands::init::init(&arguments, ui)?,
         Command::Attach { run, timing_json } => return commands::attach::attach(&run, timing_json, ui),
         Command::Evidence(command) => return commands::evidence::act(command, project, ui),
         Command::Cancel(run) => commands::attach::cancel(&run, ui)?,
@@ -59,7 +68,7 @@ fn dispatch(ui: &Ui) -> Result<u8> {
         Command::Connect(arguments) => return access::connect(&arguments, &project()?, ui),
         Command::Cp(arguments) => access::copy(&arguments, &project()?, ui)?,
         Command::Tunnel(arguments) => access::tunnel(&arguments, &project()?, ui)?,
-        Command::Doctor(json) => return commands::doctor::doctor(project(), json.is_wanted),
+        Command::Doctor(arguments) => return commands::doctor::doctor(&arguments, project(), ui),
         Command::Providers { action, json } => commands::providers::providers(action, json)?,
         Command::SyncPlan(arguments) => commands::sync_plan::show(&arguments, &project()?)?,
         Command::Config { action } => commands::config::act(action, project, ui)?,

@@ -1,9 +1,9 @@
 //! The folder that Crabbox was started in: its checkout, its settings, and what syncs from it.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use bstr::BString;
-use crabbox_core::settings::Settings;
+use crabbox_core::settings::{Settings, Source, Value};
 use crabbox_core::{Context, Error, ErrorKind, Result};
 use crabbox_leases::Leases;
 use crabbox_providers::{Folders, Request};
@@ -11,32 +11,58 @@ use crabbox_sync::{Checkout, Limits, Rule, Rules, Scan, Size};
 
 use crate::config::{self, keys};
 use crate::go_flags::SettingFlags;
+use crate::recipe::pull_request::FreshCheckout;
 use crate::ui::Ui;
 
 pub struct Project {
     pub current: PathBuf,
     /// The checkout's root, or the current folder outside Git.
     pub root: PathBuf,
+    /// A pull request's checkout, which syncs in place of `root` and has no say in anything else.
+    pull_request: Option<FreshCheckout>,
     /// Why there is no checkout, if there is none.
     outside_git: Option<Error>,
     pub folders: Folders,
     pub settings: Settings,
 }
 
+pub fn current_folder() -> Result<PathBuf> {
+    std::env::current_dir().context(ErrorKind::Usage, || "find the current folder")
+}
+
+pub fn find_root(folder: &Path) -> Result<PathBuf> {
+    let found = Checkout::likely_root(folder).map(PathBuf::from);
+    found.map_or_else(|| Checkout::find(folder).map(|it| it.root), Ok)
+}
+
 impl Project {
     pub fn open(flags: &SettingFlags, ui: &Ui) -> Result<Self> {
-        let current = std::env::current_dir().context(ErrorKind::Usage, || "find the current folder")?;
-        let found = Checkout::likely_root(&current).map(PathBuf::from);
-        let (root, outside_git) = match found.map_or_else(|| Checkout::find(&current).map(|it| it.root), Ok) {
+        Self::for_job(None, flags, ui)
+    }
+
+    pub fn for_job(job: Option<&str>, flags: &SettingFlags, ui: &Ui) -> Result<Self> {
+        let current = current_folder()?;
+        let (root, outside_git) = match find_root(&current) {
             Ok(root) => (root, None),
             Err(error) => (current.clone(), Some(error)),
         };
         let folders = config::folders()?;
-        let settings = config::load(&folders, &root, flags, ui)?;
+        let settings = config::load(&folders, &root, job, flags, ui)?;
         for claim in Leases::new(&folders).rouse_wardens() {
             ui.warn(format!("{} is not released yet: {}", claim.lease_id, claim.release_error));
         }
-        Ok(Self { current, root, outside_git, folders, settings })
+        Ok(Self { current, root, pull_request: None, outside_git, folders, settings })
+    }
+
+    pub fn sync_from(&mut self, checkout: FreshCheckout) {
+        // A link would go on watching a folder that is about to be removed.
+        self.settings.set(&keys::LINK, Value::Switch(false), Source::Flag("fresh-pr"));
+        (self.pull_request, self.outside_git) = (Some(checkout), None);
+    }
+
+    /// The folder that syncs.
+    pub fn tree(&self) -> &Path {
+        self.pull_request.as_ref().map_or(&self.root, |checkout| &checkout.root)
     }
 
     pub fn request(&self) -> Request<'_> {
@@ -52,7 +78,7 @@ impl Project {
     }
 
     pub fn checkout(&self) -> Result<Checkout> {
-        Checkout::find(&self.root)
+        Checkout::find(self.tree())
     }
 
     pub fn rules(&self) -> Result<Rules> {

@@ -1,6 +1,7 @@
 //! The command line. Flags that stand for a setting come from its declaration.
 
 pub mod evidence;
+pub mod job;
 pub mod lease;
 
 use std::ffi::OsString;
@@ -13,11 +14,13 @@ use clap::{Arg, ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcomm
 use crabbox_core::settings::{Setting, Shape};
 use crabbox_core::{ErrorKind, Result, units};
 
+use self::job::JobAction;
 use self::lease::{
     ClaimsAction, Copy, Enter, Json, List, Look, ProvidersAction, Status, Stop, Terms, Tunnel, Warmup,
 };
 use crate::config::keys;
 use crate::go_flags::{self, SettingFlags};
+use crate::recipe::Recipe;
 
 /// Sync a dirty checkout to a box and run a command there
 #[derive(Parser)]
@@ -36,6 +39,11 @@ pub enum Command {
     Run(Run),
     /// Run now, and again after each change to what syncs
     Watch(Watch),
+    /// List or run the jobs of the config
+    Job {
+        #[command(subcommand)]
+        action: Option<JobAction>,
+    },
     /// Stream a run's output from its start, and exit with its status
     Attach {
         #[command(flatten)]
@@ -79,7 +87,9 @@ pub enum Command {
     /// Reach a lease's loopback port from this machine
     Tunnel(Tunnel),
     /// Check that a run would work
-    Doctor(Json),
+    Doctor(Doctor),
+    /// Write a starter config and a skill for coding agents
+    Init(Init),
     /// List the providers, or describe one with its flags
     Providers {
         #[command(subcommand)]
@@ -112,6 +122,18 @@ pub struct Run {
     /// Read such a script from standard input
     #[arg(long, group = "any_script", conflicts_with = "stdin")]
     pub script_stdin: bool,
+    /// Run this preset of the config, in place of the words
+    #[arg(long, value_name = "NAME")]
+    pub preset: Option<String>,
+    /// Fill {{NAME}} in the preset and the profile
+    #[arg(long, value_name = "NAME=VALUE")]
+    pub preset_var: Vec<String>,
+    /// Fill {{scenario}}
+    #[arg(long, value_name = "TEXT")]
+    pub scenario: Option<String>,
+    /// Report the runner's tools before the command
+    #[arg(long)]
+    pub preflight: bool,
     /// Pass standard input to the command
     #[arg(long)]
     pub stdin: bool,
@@ -130,6 +152,18 @@ pub struct Run {
     /// Take allowed variables from this dotenv file
     #[arg(long, value_name = "FILE")]
     pub env_from_profile: Vec<PathBuf>,
+    /// Leave that file's variables on the runner, behind .crabbox/env/NAME
+    #[arg(long, value_name = "NAME", conflicts_with = "sync_only")]
+    pub env_helper: Option<String>,
+    /// Sync a pull request (owner/repo#N, URL or N) in place of the checkout
+    #[arg(long, value_name = "PR", conflicts_with_all = ["no_sync", "sync_only", "full_resync", "pull"])]
+    pub fresh_pr: Option<String>,
+    /// Put your uncommitted changes on top of it
+    #[arg(long, requires = "fresh_pr")]
+    pub apply_local_patch: bool,
+    /// No run is hydrated, so this holds already
+    #[arg(long = "no-hydrate", hide = true)]
+    _no_hydrate: bool,
     /// Run on the workspace as it is
     #[arg(long, conflicts_with_all = ["full_resync", "sync_only"])]
     pub no_sync: bool,
@@ -157,6 +191,8 @@ pub struct Run {
     /// The command and its arguments
     #[arg(value_name = "COMMAND")]
     pub words: Vec<OsString>,
+    #[arg(skip)]
+    pub recipe: Recipe,
     #[command(flatten)]
     pub terms: Terms,
     #[command(flatten)]
@@ -176,7 +212,9 @@ pub struct Watch {
 }
 
 /// The flags of `run` that make no sense in a loop.
-const NOT_IN_WATCH: [&str; 11] = [
+const NOT_IN_WATCH: [&str; 13] = [
+    "fresh_pr",
+    "apply_local_patch",
     "script",
     "script_stdin",
     "stdin",
@@ -223,19 +261,48 @@ pub struct SyncPlan {
     pub why: Option<PathBuf>,
 }
 
-#[derive(Clone, Copy, Subcommand)]
+#[derive(Args)]
+pub struct Doctor {
+    /// Also try this lease, with the profile's checks
+    #[arg(long, value_name = "LEASE")]
+    pub id: Option<String>,
+    #[command(flatten)]
+    pub json: Json,
+}
+
+#[derive(Args)]
+pub struct Init {
+    /// Replace files that are there
+    #[arg(long)]
+    pub force: bool,
+    /// Add a job `detected`, with the test commands of this checkout
+    #[arg(long)]
+    pub detect: bool,
+    /// Where the config goes, from the checkout's root
+    #[arg(long, value_name = "FILE", default_value = ".crabbox.yaml")]
+    pub config: PathBuf,
+    /// Where the skill goes; may be repeated
+    #[arg(long, value_name = "FILE", default_value = ".agents/skills/crabbox/SKILL.md")]
+    pub skill: Vec<PathBuf>,
+}
+
+#[derive(Subcommand)]
 pub enum ConfigAction {
     /// Print the path of your config file
     Path,
     /// Print each setting's value and where it comes from
-    Show,
+    Show(Json),
+    /// Print the JSON Schema of a config file
+    Schema,
     /// Approve the hosts, keys and folders that this repository's config names
     Trust,
 }
 
 /// The commands that choose a provider, and so take every provider's flags.
-const WITH_PROVIDER: [&str; 14] = [
+const WITH_PROVIDER: [&str; 16] = [
     "run",
+    "job run",
+    "config show",
     "watch",
     "warmup",
     "stop",
@@ -255,8 +322,9 @@ fn setting_flags(command: &str) -> impl Iterator<Item = Arg> {
     let is_providers = |setting: &Setting| crabbox_providers::settings().any(|it| it.key == setting.key);
     let applies = move |setting: &&Setting| match command {
         _ if is_providers(setting) => true,
-        "run" | "watch" => true,
-        "warmup" => !setting.key.starts_with("sync."),
+        "run" | "watch" | "job run" => true,
+        "warmup" => !["sync.", "run.", "results."].iter().any(|section| setting.key.starts_with(section)),
+        "doctor" | "config show" => setting.key == keys::PROFILE.key,
         "heartbeat" => setting.key == keys::IDLE_TIMEOUT.key,
         _ => false,
     };
@@ -277,8 +345,13 @@ fn setting_flags(command: &str) -> impl Iterator<Item = Arg> {
 }
 
 pub fn command() -> clap::Command {
-    let add =
-        |all: clap::Command, name| all.mut_subcommand(name, |command| command.args(setting_flags(name)));
+    let add = |all: clap::Command, path: &str| {
+        let with_flags = |command: clap::Command| command.args(setting_flags(path));
+        match path.split_once(' ') {
+            Some((group, name)) => all.mut_subcommand(group, |group| group.mut_subcommand(name, with_flags)),
+            None => all.mut_subcommand(path, with_flags),
+        }
+    };
     let hide = |command: clap::Command, id| command.mut_arg(id, |flag| flag.hide(true));
     WITH_PROVIDER
         .into_iter()
@@ -286,10 +359,26 @@ pub fn command() -> clap::Command {
         .mut_subcommand("watch", |watch| not_in_watch().fold(watch, hide))
 }
 
+/// What a group's name alone gives. Exits by itself.
+pub fn show_help(group: &str) {
+    command().get_matches_from(["crabbox", group, "--help"]);
+}
+
 /// Exits by itself after help, the version or bad usage.
 pub fn parse() -> Result<(Cli, SettingFlags)> {
+    parse_words(std::env::args_os())
+}
+
+/// The arguments of `crabbox run WORDS`. Flags that stand for a setting are passed over.
+pub fn parse_run(words: impl IntoIterator<Item = impl Into<OsString>>) -> Result<Run> {
+    let words = ["crabbox", "run"].map(OsString::from).into_iter().chain(words.into_iter().map(Into::into));
+    let Command::Run(run) = parse_words(words)?.0.command else { unreachable!("the words start with `run`") };
+    Ok(run)
+}
+
+fn parse_words(words: impl Iterator<Item = OsString>) -> Result<(Cli, SettingFlags)> {
     let command = command();
-    let (words, flags) = go_flags::rewrite(&command, std::env::args_os())?;
+    let (words, flags) = go_flags::rewrite(&command, words)?;
     let matches = command.get_matches_from(words);
     let is_given = |id: &&str| {
         matches.subcommand_matches("watch").and_then(|it| it.value_source(id))

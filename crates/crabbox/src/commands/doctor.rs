@@ -7,10 +7,12 @@ use crabbox_providers::Kind;
 use serde_json::{Value, json};
 
 use super::run::job::helpers;
+use crate::args::{self, Doctor};
 use crate::project::Project;
-use crate::ui::{print_json, print_lines};
+use crate::recipe;
+use crate::ui::{Ui, print_json, print_lines};
 
-pub fn doctor(project: Result<Project>, as_json: bool) -> Result<u8> {
+pub fn doctor(arguments: &Doctor, project: Result<Project>, ui: &Ui) -> Result<u8> {
     let mut checks =
         vec![("config", project.as_ref().map(|_| "the settings are valid".into()).map_err(Clone::clone))];
     let mut provider = "";
@@ -22,13 +24,14 @@ pub fn doctor(project: Result<Project>, as_json: bool) -> Result<u8> {
             ("provider", reach(project)),
             ("leases", leases(project)),
         ]);
+        checks.extend(arguments.id.as_deref().map(|name| ("runner", runner(name, project, ui))));
     }
     let is_ok = checks.iter().all(|(_, outcome)| outcome.is_ok());
     let rows = checks.into_iter().map(|(check, outcome)| match outcome {
         Ok(message) => ("ok", check, message),
         Err(error) => ("failed", check, error.to_string().replace('\n', "; ")),
     });
-    if as_json {
+    if arguments.json.is_wanted {
         let checks =
             Value::from_iter(rows.map(
                 |(status, check, message)| json!({ "status": status, "check": check, "message": message }),
@@ -64,6 +67,16 @@ fn reach(project: &Project) -> Result<String> {
             let transport = resolve(&project.request())?.endpoint.address.resolve()?;
             transport.probe(":").map(|()| format!("{} answers", transport.name()))
         }
+    }
+}
+
+/// The profile's doctor speaks on standard error, as it does before any command.
+fn runner(lease: &str, project: &Project, ui: &Ui) -> Result<String> {
+    let mut run = args::parse_run(["--id", lease, "--no-sync", "--", "true"])?;
+    run.recipe.checks = recipe::doctor(Some(lease), project)?;
+    match super::run::run(&run, project, ui)? {
+        0 => Ok(format!("{lease} runs commands")),
+        status => Err(ErrorKind::Other.error(format!("a run on {lease} exits with {status}"))),
     }
 }
 

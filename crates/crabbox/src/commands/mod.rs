@@ -4,6 +4,8 @@ pub mod attach;
 pub mod config;
 pub mod doctor;
 pub mod evidence;
+pub mod init;
+pub mod job;
 pub mod lease;
 pub mod providers;
 pub mod run;

@@ -1,24 +1,21 @@
 //! Reading one config file. The declarations drive it, so `1.10` or `no` stays text where text is meant.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use crabbox_core::settings::{Setting, Shape, Value};
+use crabbox_core::settings::{Collection, Setting, Settings, Shape, Source, Value};
+use crabbox_core::shell::is_variable_name;
 use crabbox_core::{Context, ErrorKind, Result};
 use crabbox_runner::folder::unless_missing;
 use serde::de::{DeserializeSeed, Deserializer, Error, IgnoredAny, MapAccess, Visitor};
+use serde_saphyr::Spanned;
 
-use super::keys;
+use super::scope::Scope;
 
 const LARGEST: u64 = 1 << 20;
-
-#[derive(Default)]
-pub struct Contents {
-    pub values: Vec<(&'static Setting, Value)>,
-    pub unknown: Vec<String>,
-}
 
 /// The text of a file that a person wrote. Bounded, since a repository can link it to a device.
 pub fn read_text(path: &Path) -> std::io::Result<String> {
@@ -29,57 +26,242 @@ pub fn read_text(path: &Path) -> std::io::Result<String> {
     Ok(text.trim_start_matches('\u{feff}').to_owned())
 }
 
-pub fn read(path: &Path) -> Result<Contents> {
+/// Adds the file's values as the strongest layer, and returns its unknown keys.
+pub fn read(source: &Source, settings: &mut Settings) -> Result<Vec<String>> {
+    let (Source::User(path) | Source::Repository(path)) = source else { return Ok(Vec::new()) };
     let doing = || format!("read {}", path.display());
+    // Opening a link to a terminal or a pipe would wait for ever.
+    if matches!(source, Source::Repository(_)) && path.metadata().is_ok_and(|found| !found.is_file()) {
+        return Err(ErrorKind::Usage
+            .error(format!("{source} is not a regular file"))
+            .hint("replace it with one"));
+    }
     let text = unless_missing(read_text(path)).context(ErrorKind::Usage, doing);
-    let mut contents = Contents::default();
     let Some(text) = text.map_err(|error| error.hint("save it as UTF-8 text that you can read"))? else {
-        return Ok(contents);
-    };
-    // A snippet could show a token from a neighbouring line.
-    let options = serde_saphyr::options! { with_snippet: false };
-    let top = Section { prefix: String::new(), contents: &mut contents };
-    (serde_saphyr::with_deserializer_from_str_with_options(&text, options, |yaml| top.deserialize(yaml)))
-        .map_err(|cause| cause.render_with_formatter(&serde_saphyr::UserMessageFormatter))
-        .context(ErrorKind::Usage, doing)
-        .map_err(|error| error.hint("correct that file, and quote any pattern that starts with ! or *"))?;
-    Ok(contents)
-}
-
-fn spellings(setting: &Setting) -> impl Iterator<Item = &'static str> {
-    [setting.key].into_iter().chain(setting.alias)
-}
-
-struct Section<'a> {
-    /// Empty, or ending in a dot.
-    prefix: String,
-    contents: &'a mut Contents,
-}
-
-impl Section<'_> {
-    /// The keys and sections that may stand here.
-    fn names(&self) -> impl Iterator<Item = &'static str> {
-        keys::all().flat_map(spellings).filter_map(|key| key.strip_prefix(&self.prefix)?.split('.').next())
-    }
-
-    /// A mistyped `exclude` would send what it was meant to keep back, so a near miss is an error.
-    fn near_miss(&self, name: &str) -> Option<String> {
-        let is_near = |known: &&str| {
-            let distance = strsim::damerau_levenshtein(&known.to_lowercase(), &name.to_lowercase());
-            distance <= if known.len() >= 8 { 2 } else { 1 }
+        let misnamed = path.with_extension("yml");
+        let error = || ErrorKind::Usage.error(format!("{} is not read", misnamed.display()));
+        return if misnamed.exists() {
+            Err(error().hint("rename it to end in .yaml"))
+        } else {
+            Ok(Vec::new())
         };
-        let dotted = keys::all().flat_map(spellings).filter_map(|key| key.strip_prefix(&self.prefix));
-        let mistyped =
-            self.names().chain(dotted).find(is_near).map(|known| format!("{}{known}", self.prefix));
-        // One that lost its indentation.
-        let is_ours =
-            |key: &&str| self.prefix.is_empty() && key.split_once('.').is_some_and(|(_, last)| last == name);
-        let lists = [&keys::EXCLUDE, &keys::INCLUDE].into_iter().flat_map(spellings);
-        mistyped.or_else(|| lists.into_iter().find(is_ours).map(String::from))
+    };
+    let options = serde_saphyr::options! {
+        // A snippet could show a token from a neighbouring line.
+        with_snippet: false,
+        // A hundred jobs may share one anchor. The other limits still bound what aliases expand to.
+        budget: serde_saphyr::budget! { enforce_alias_anchor_ratio: false },
+    };
+    let mut reader = Reader { source, unknown: Vec::new(), mistake: None };
+    let parsed = serde_saphyr::with_deserializer_from_str_with_options(&text, options, |yaml| {
+        reader.entry(&Scope::top(), settings, |mapping| mapping.deserialize(yaml))
+    });
+    reader.mistake.map_or(Ok(()), Err)?;
+    (parsed.map_err(|cause| cause.render_with_formatter(&serde_saphyr::UserMessageFormatter)))
+        .context(ErrorKind::Usage, doing)
+        .map_err(|error| {
+            error.hint("correct the YAML there, and quote any text that starts with ! * or {")
+        })?;
+    Ok(reader.unknown)
+}
+
+struct Reader<'a> {
+    source: &'a Source,
+    unknown: Vec<String>,
+    /// What stopped the reading, in our own words.
+    mistake: Option<crabbox_core::Error>,
+}
+
+impl<'a> Reader<'a> {
+    /// Reads the top of the file, or a named entry.
+    fn entry<E>(
+        &mut self,
+        scope: &Scope,
+        settings: &mut Settings,
+        read: impl FnOnce(Mapping<'_, 'a>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let mut values = BTreeMap::new();
+        read(Mapping {
+            reader: self,
+            scope,
+            settings,
+            values: &mut values,
+            holds: Holds::Keys(String::new()),
+        })?;
+        // In the order of the spellings, so that the same one wins wherever it stands in the file.
+        values
+            .into_iter()
+            .for_each(|(field, value)| settings.set(scope.fields[field].1, value, self.source.clone()));
+        Ok(())
+    }
+
+    fn refuse<E: Error>(&mut self, line: u64, cause: String, hint: impl fmt::Display) -> E {
+        self.mistake =
+            Some(ErrorKind::Usage.error(format!("{}, line {line}: {cause}", self.source)).hint(hint));
+        E::custom(cause)
     }
 }
 
-impl<'de> DeserializeSeed<'de> for Section<'_> {
+enum Holds {
+    /// Of the section with this prefix, which is empty or ends in a dot.
+    Keys(String),
+    Entries(&'static Collection),
+    /// Of the scope's field at this position.
+    Variables(usize),
+}
+
+struct Mapping<'m, 'a> {
+    reader: &'m mut Reader<'a>,
+    scope: &'m Scope,
+    settings: &'m mut Settings,
+    /// By their position among the scope's fields.
+    values: &'m mut BTreeMap<usize, Value>,
+    holds: Holds,
+}
+
+impl<'a> Mapping<'_, 'a> {
+    fn inner(&mut self, holds: Holds) -> Mapping<'_, 'a> {
+        Mapping {
+            reader: self.reader,
+            scope: self.scope,
+            settings: self.settings,
+            values: self.values,
+            holds,
+        }
+    }
+
+    fn field(&self, key: &str) -> Option<usize> {
+        self.scope.fields.iter().position(|(known, _)| *known == key)
+    }
+
+    fn key<'de, A: MapAccess<'de>>(
+        &mut self,
+        prefix: &str,
+        name: &str,
+        line: u64,
+        map: &mut A,
+    ) -> Result<(), A::Error> {
+        let (key, scope) = (format!("{prefix}{name}"), self.scope);
+        if let Some(field) = self.field(&key) {
+            return self.value(field, line, map);
+        }
+        if let Some(collection) = scope.collections.iter().find(|collection| collection.key == key) {
+            return map.next_value_seed(self.inner(Holds::Entries(collection)));
+        }
+        if scope.is_section(&key) {
+            return map.next_value_seed(self.inner(Holds::Keys(key + ".")));
+        }
+        let lacking = scope.lacking().iter().find(|(known, _)| *known == key);
+        if let Some((_, true)) = lacking {
+            let value: serde_json::Value = map.next_value()?;
+            let asks_for_nothing =
+                value.is_null() || value == false || value == "" || value == serde_json::json!([]);
+            _ = if asks_for_nothing {
+                self.settings.lacking.remove(&key)
+            } else {
+                self.settings.lacking.insert(key)
+            };
+            return Ok(());
+        }
+        if lacking.is_none() && !name.starts_with("x-") {
+            let within = &self.settings.prefix;
+            // A mistyped `exclude` would send what it was meant to keep back, so a near miss is an error.
+            if let Some(known) = scope.near_miss(prefix, name) {
+                let cause = format!("unknown key {within}{key}");
+                return Err(self.reader.refuse(line, cause, format!("did you mean {within}{known}?")));
+            }
+            self.reader.unknown.push(format!("{within}{key}"));
+        }
+        map.next_value().map(|IgnoredAny| ())
+    }
+
+    fn value<'de, A: MapAccess<'de>>(
+        &mut self,
+        field: usize,
+        line: u64,
+        map: &mut A,
+    ) -> Result<(), A::Error> {
+        let (key, setting) = self.scope.fields[field];
+        if setting.shape == Shape::Variables {
+            return map.next_value_seed(self.inner(Holds::Variables(field)));
+        }
+        let value = read_value(setting, map).and_then(|value| match value {
+            Some(value) if value.to_string().contains('\0') => Err("it holds a NUL character".into()),
+            value => Ok(value),
+        });
+        let value = value.map_err(|cause| {
+            let cause = format!("{}{key}: {cause}", self.settings.prefix);
+            self.reader.refuse::<A::Error>(line, cause, format!("give it {}", example(setting)))
+        })?;
+        self.values.extend(value.map(|value| (field, value)));
+        Ok(())
+    }
+
+    fn variable<'de, A: MapAccess<'de>>(
+        &mut self,
+        field: usize,
+        name: &str,
+        line: u64,
+        map: &mut A,
+    ) -> Result<(), A::Error> {
+        let key = format!("{}.{name}", self.scope.fields[field].0);
+        if let Some(other) = self.field(&key) {
+            return self.value(other, line, map);
+        }
+        let value = map.next_value::<Option<String>>().map(Option::unwrap_or_default);
+        let Some(value) =
+            value.ok().filter(|value| is_variable_name(name.as_bytes()) && !value.contains('\0'))
+        else {
+            let cause = format!("{}{key} is not a variable with a value", self.settings.prefix);
+            return Err(self.reader.refuse(
+                line,
+                cause,
+                "write `NAME: \"text\"`, with letters, digits and _ in the name",
+            ));
+        };
+        if let Value::List(items) = self.values.entry(field).or_insert(Value::List(Vec::new())) {
+            items.push(format!("{name}={value}"));
+        }
+        Ok(())
+    }
+}
+
+fn read_value<'de, A: MapAccess<'de>>(setting: &Setting, map: &mut A) -> Result<Option<Value>, String> {
+    // The parser's own words could repeat a secret, and name its types rather than ours.
+    let misshapen = |_| String::from("that is the wrong kind of value, or broken YAML");
+    Ok(match setting.shape {
+        Shape::List | Shape::GrowingList => {
+            let items: Option<Vec<Option<String>>> = map.next_value().map_err(misshapen)?;
+            let cleared = (setting.is_clearable && items.is_some()).then(|| Value::List(Vec::new()));
+            Value::list(items.iter().flatten().flatten().map(String::as_str)).or(cleared)
+        }
+        Shape::Words => {
+            let words: Option<Vec<String>> = map.next_value().map_err(misshapen)?;
+            words.filter(|words| setting.is_clearable || !words.is_empty()).map(Value::List)
+        }
+        Shape::Json => {
+            let structure: Option<serde_json::Value> = map.next_value().map_err(misshapen)?;
+            structure.map(|structure| Value::Text(structure.to_string()))
+        }
+        _ => setting.parse(&map.next_value::<Option<String>>().map_err(misshapen)?.unwrap_or_default())?,
+    })
+}
+
+fn example(setting: &Setting) -> &'static str {
+    match setting.shape {
+        Shape::Text if !setting.choices.is_empty() => "one of the words that it knows",
+        Shape::Text => "text, in quotes if it starts with ! * [ or {",
+        Shape::Switch => "true or false",
+        Shape::Count => "a whole number, with no unit",
+        Shape::Duration => "a number with a unit, such as 30m",
+        Shape::List | Shape::GrowingList | Shape::Words => {
+            "a list such as [a, b], and quote any item that starts with ! or *"
+        }
+        Shape::Json | Shape::Variables => "keys with values",
+    }
+}
+
+impl<'de> DeserializeSeed<'de> for Mapping<'_, '_> {
     type Value = ();
 
     fn deserialize<D: Deserializer<'de>>(self, yaml: D) -> Result<(), D::Error> {
@@ -87,7 +269,7 @@ impl<'de> DeserializeSeed<'de> for Section<'_> {
     }
 }
 
-impl<'de> Visitor<'de> for Section<'_> {
+impl<'de> Visitor<'de> for Mapping<'_, '_> {
     type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -102,35 +284,18 @@ impl<'de> Visitor<'de> for Section<'_> {
         yaml.deserialize_map(self)
     }
 
-    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<(), A::Error> {
-        while let Some(name) = map.next_key::<String>()? {
-            let key = format!("{}{name}", self.prefix);
-            if let Some(setting) = keys::all().find(|setting| spellings(setting).any(|known| known == key)) {
-                let value = if let Shape::List | Shape::GrowingList = setting.shape {
-                    let items: Option<Vec<Option<String>>> = map.next_value()?;
-                    Value::list(items.iter().flatten().flatten().map(String::as_str))
-                } else if setting.shape == Shape::Words {
-                    map.next_value::<Option<Vec<String>>>()?
-                        .filter(|words| !words.is_empty())
-                        .map(Value::List)
-                } else if setting.shape == Shape::Json {
-                    map.next_value::<Option<serde_json::Value>>()?
-                        .map(|structure| Value::Text(structure.to_string()))
-                } else {
-                    let text = map.next_value::<Option<String>>()?.unwrap_or_default();
-                    setting.parse(&text).map_err(|cause| A::Error::custom(format!("{key}: {cause}")))?
-                };
-                // The other spelling wins, wherever it stands in the file.
-                let is_outranked = setting.alias.is_some() && key == setting.key;
-                let at = if is_outranked { 0 } else { self.contents.values.len() };
-                self.contents.values.splice(at..at, value.map(|value| (setting, value)));
-            } else if self.names().any(|known| known == name) {
-                map.next_value_seed(Section { prefix: key + ".", contents: self.contents })?;
-            } else if let Some(known) = self.near_miss(&name).filter(|_| !name.starts_with("x-")) {
-                return Err(A::Error::custom(format!("unknown key {key} (did you mean {known}?)")));
-            } else {
-                map.next_value::<IgnoredAny>()?;
-                self.contents.unknown.extend((!name.starts_with("x-")).then_some(key));
+    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<(), A::Error> {
+        let holds = std::mem::replace(&mut self.holds, Holds::Keys(String::new()));
+        while let Some(key) = map.next_key::<Spanned<String>>()? {
+            let (name, line) = (key.value.trim(), key.defined.line());
+            match holds {
+                Holds::Keys(ref prefix) => self.key(prefix, name, line, &mut map)?,
+                Holds::Variables(field) => self.variable(field, name, line, &mut map)?,
+                Holds::Entries(collection) => {
+                    let entry = self.settings.entry_mut(collection, name);
+                    self.reader
+                        .entry(&Scope::of(collection), entry, |mapping| map.next_value_seed(mapping))?;
+                }
             }
         }
         Ok(())

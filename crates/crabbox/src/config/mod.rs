@@ -2,17 +2,29 @@
 
 pub mod file;
 pub mod keys;
+mod lacking;
+#[cfg(test)]
+mod manual;
+pub mod named;
+pub mod paths;
+pub mod schema;
+pub mod scope;
 pub mod trust;
 
 use std::env;
 use std::path::{Path, PathBuf};
 
-use crabbox_core::settings::{Settings, Shape, Source, Value};
+use crabbox_core::settings::{Setting, Settings, Shape, Source, Value};
 use crabbox_core::{ErrorKind, Result};
 use crabbox_providers::Folders;
 
+use self::named::{JOBS, profile};
+use self::scope::Scope;
 use crate::go_flags::SettingFlags;
 use crate::ui::Ui;
+
+/// At the checkout's root, weakest first.
+pub const REPOSITORY_FILES: [&str; 2] = ["crabbox.yaml", ".crabbox.yaml"];
 
 pub fn folders() -> Result<Folders> {
     let homeless = || ErrorKind::Usage.error("cannot find your home folder").hint("set HOME");
@@ -38,7 +50,7 @@ pub fn user_file(folders: &Folders) -> PathBuf {
 
 fn sources(folders: &Folders, root: &Path) -> Vec<Source> {
     let Some(file) = only_file() else {
-        let repository = ["crabbox.yaml", ".crabbox.yaml"].map(|name| Source::Repository(root.join(name)));
+        let repository = REPOSITORY_FILES.map(|name| Source::Repository(root.join(name)));
         return [Source::User(user_file(folders))].into_iter().chain(repository).collect();
     };
     // The repository controls a file that is in it, and also one that a link in it leads to.
@@ -48,48 +60,89 @@ fn sources(folders: &Folders, root: &Path) -> Vec<Source> {
     vec![if normal.into_iter().any(is_inside) { Source::Repository(file) } else { Source::User(file) }]
 }
 
-pub fn load(folders: &Folders, root: &Path, flags: &SettingFlags, ui: &Ui) -> Result<Settings> {
+/// A job's own settings beat the variables, and yield to the flags.
+pub fn load(
+    folders: &Folders,
+    root: &Path,
+    job: Option<&str>,
+    flags: &SettingFlags,
+    ui: &Ui,
+) -> Result<Settings> {
     let mut settings = Settings::with_defaults(&keys::all().collect::<Vec<_>>());
     for source in sources(folders, root) {
-        let (Source::User(path) | Source::Repository(path)) = &source else { continue };
-        if path.with_extension("yml").exists() && !path.exists() {
-            let error =
-                ErrorKind::Usage.error(format!("{} is not read", path.with_extension("yml").display()));
-            return Err(error.hint("rename it to end in .yaml"));
-        }
-        let contents = file::read(path)?;
-        if !contents.unknown.is_empty() {
-            ui.warn(format!("{source}: ignoring what this version lacks: {}", contents.unknown.join(", ")));
-        }
-        for (setting, value) in contents.values {
-            settings.set(setting, value, source.clone());
-        }
-    }
-    let variables = keys::all().filter_map(|setting| {
-        let name = setting.variable?;
-        Some((setting, env::var_os(name)?.to_string_lossy().into_owned(), Source::Variable(name)))
-    });
-    let flags = flags
-        .iter()
-        .filter_map(|(setting, text)| Some((*setting, text.clone(), Source::Flag(setting.flag?))));
-    for (setting, text, source) in variables.chain(flags) {
-        match setting.parse(&text) {
-            Ok(Some(Value::List(mut words)))
-                if setting.shape == Shape::Words && settings.source(setting) == Some(&source) =>
-            {
-                words.splice(..0, settings.words(setting)?.to_vec());
-                settings.set(setting, Value::List(words), source);
-            }
-            Ok(Some(value)) => settings.set(setting, value, source),
-            Ok(None) => {}
-            Err(cause) if setting.shape == Shape::Switch && matches!(source, Source::Variable(_)) => {
-                ui.warn(format!("ignoring {source}: {cause}"));
-            }
-            Err(cause) => {
-                return Err(ErrorKind::Usage.error(format!("{source}: {cause}")).hint("correct that value"));
+        let unknown = file::read(&source, &mut settings)?;
+        let lacking = Vec::from_iter(std::mem::take(&mut settings.lacking));
+        for (keys, what) in [(unknown, "unknown keys"), (lacking, "what this version lacks")] {
+            if !keys.is_empty() {
+                ui.warn(format!("{source}: ignoring {what}: {}", keys.join(", ")));
             }
         }
     }
-    settings.trust(trust::approved(&settings, folders, root));
+    for setting in keys::all() {
+        if let Some((name, text)) = setting.variable.and_then(|name| Some((name, env::var_os(name)?))) {
+            give(&mut settings, setting, &text.to_string_lossy(), Source::Variable(name), ui)?;
+        }
+    }
+    let job = job.map(|name| named::find(&[&settings], &JOBS, name).cloned()).transpose()?;
+    if let Some(job) = &job {
+        for setting in Scope::of(&JOBS).overridden() {
+            for (value, source) in job.layers(setting) {
+                settings.set(setting, value.clone(), source.clone());
+            }
+        }
+    }
+    for (setting, text) in flags {
+        give(&mut settings, setting, text, Source::Flag(setting.flag.unwrap_or_default()), ui)?;
+    }
+    allow_profile_variables(&mut settings);
+
+    let mut approved = trust::approved(&settings, folders, root);
+    if let Some(job) = &job {
+        let for_job =
+            |(key, value): (&String, &String)| Some((key.strip_prefix(&job.prefix)?.into(), value.clone()));
+        approved.extend(Vec::from_iter(approved.iter().filter_map(for_job)));
+    }
+    settings.trust(approved);
     Ok(settings)
+}
+
+/// Adds the value of a variable or flag.
+fn give(settings: &mut Settings, setting: &Setting, text: &str, source: Source, ui: &Ui) -> Result<()> {
+    match setting.parse(text) {
+        Ok(Some(Value::List(mut words)))
+            if setting.shape == Shape::Words && settings.source(setting) == Some(&source) =>
+        {
+            words.splice(..0, settings.words(setting)?.to_vec());
+            settings.set(setting, Value::List(words), source);
+        }
+        Ok(Some(value)) => settings.set(setting, value, source),
+        Ok(None) => {}
+        Err(cause) if setting.shape == Shape::Switch && matches!(source, Source::Variable(_)) => {
+            ui.warn(format!("ignoring {source}: {cause}"));
+        }
+        Err(cause) => {
+            return Err(ErrorKind::Usage.error(format!("{source}: {cause}")).hint("correct that value"));
+        }
+    }
+    Ok(())
+}
+
+/// The profile's list adds to `env.allow`, unless a variable has replaced both.
+fn allow_profile_variables(settings: &mut Settings) {
+    let Some(profile) = named::selected_profile(settings) else { return };
+    let Some(source) = profile.source(&profile::ENV_ALLOW).cloned() else { return };
+    if !matches!(settings.source(&keys::ENV_ALLOW), Some(Source::Variable(_))) {
+        let both = settings.list(&keys::ENV_ALLOW).chain(profile.list(&profile::ENV_ALLOW));
+        let both = both.map(|(pattern, _)| pattern.into()).collect();
+        settings.set(&keys::ENV_ALLOW, Value::List(both), source);
+    }
+}
+
+pub fn to_json(value: &Value) -> serde_json::Value {
+    match value {
+        Value::Switch(is_on) => (*is_on).into(),
+        Value::Count(count) => (*count).into(),
+        Value::List(items) => items.as_slice().into(),
+        Value::Text(_) | Value::Duration(_) => value.to_string().into(),
+    }
 }

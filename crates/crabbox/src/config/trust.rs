@@ -10,7 +10,7 @@ use crabbox_core::{Context, ErrorKind, Result};
 use crabbox_providers::Folders;
 use sha2::{Digest, Sha256};
 
-use super::keys;
+use super::scope::Scope;
 
 type Values = BTreeMap<String, String>;
 
@@ -21,7 +21,13 @@ fn file(folders: &Folders, root: &Path) -> PathBuf {
 }
 
 fn asked(settings: &Settings) -> Values {
-    keys::all().filter_map(|setting| Some((setting.key.into(), settings.asks_for_trust(setting)?))).collect()
+    let mut values = Values::new();
+    Scope::top().walk(settings, &mut |owner, setting| {
+        values.extend(
+            owner.asks_for_trust(setting).map(|text| (format!("{}{}", owner.prefix, setting.key), text)),
+        );
+    });
+    values
 }
 
 /// An approval that cannot be read approves nothing.

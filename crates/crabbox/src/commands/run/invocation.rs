@@ -42,7 +42,7 @@ impl Invocation {
                     .hint("try `crabbox run -- ls`"));
             }
             Run { shell: true, .. } => Self::Shell(bstr::join(" ", words).into()),
-            _ => Self::from_words(words),
+            _ => Self::from_words(words, &arguments.recipe.live_lengths),
         }))
     }
 
@@ -69,23 +69,26 @@ impl Invocation {
         Ok(Self::Script { path, content, arguments })
     }
 
-    fn from_words(words: Vec<BString>) -> Self {
+    fn from_words(words: Vec<BString>, live_lengths: &[usize]) -> Self {
+        let live_length = |position: usize| live_lengths.get(position).copied().unwrap_or(usize::MAX);
         let is_shell_text = |byte: &u8| byte.is_ascii_whitespace() || b"&;<>*$()|`".contains(byte);
         if let [word] = &words[..]
+            && live_length(0) >= word.len()
             && word.iter().any(is_shell_text)
         {
             return Self::Shell(word.clone());
         }
         let (mut needs_shell, mut starts_command, mut in_find_action) = (false, true, false);
         let mut rebuilt = Vec::new();
-        for word in &words {
-            let assignment =
-                word.split_once_str("=").filter(|(name, _)| starts_command && is_variable_name(name));
+        for (position, word) in words.iter().enumerate() {
+            let is_assigned = |name: &[u8]| name.len() < live_length(position) && is_variable_name(name);
+            let assignment = word.split_once_str("=").filter(|(name, _)| starts_command && is_assigned(name));
+            let is_operator = live_length(position) >= word.len() && OPERATORS.iter().any(|it| word == it);
             let ends_action = in_find_action && word == ";";
             if let Some((name, value)) = assignment {
                 needs_shell = true;
                 rebuilt.push(bstr::concat([name, b"=", &quote(value)]));
-            } else if OPERATORS.iter().any(|operator| word == operator) && !ends_action {
+            } else if is_operator && !ends_action {
                 (needs_shell, starts_command, in_find_action) =
                     (true, word.find_byteset("<>").is_none(), false);
                 rebuilt.push(word.to_vec());
@@ -124,6 +127,6 @@ impl Invocation {
                 [program.as_bytes(), &in_workspace(path), &call("", arguments)].concat()
             }
         };
-        [&enter.concat(), input, exports, &command].concat()
+        [&enter.concat(), input, exports, &run.recipe.checks, &command].concat()
     }
 }

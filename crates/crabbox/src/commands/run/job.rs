@@ -22,7 +22,7 @@ pub fn helpers() -> Option<OsString> {
 pub fn place(project: &Project, held: &Held) -> Place {
     let (lease_id, transport, work_root) =
         (held.claim.lease_id.clone(), held.transport.clone(), held.work_root.clone());
-    let checkout = project.root.as_os_str();
+    let checkout = project.tree().as_os_str();
     let key = id::fingerprint(&[checkout.as_bytes(), transport.name().as_bytes(), work_root.as_bytes()]);
     Place {
         checkout: checkout.into(),
