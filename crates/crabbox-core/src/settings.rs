@@ -322,3 +322,15 @@ impl Settings {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn none_empties_only_a_list_that_is_clearable() {
+        let list = Setting::new("ports", Shape::List, "");
+        assert_eq!(list.parse("none"), Ok(Value::list(["none"])));
+        assert_eq!(list.clearable().parse("None"), Ok(Some(Value::List(Vec::new()))));
+    }
+}

@@ -13,7 +13,7 @@ use crabbox_runner::folder::unless_missing;
 use serde::de::{DeserializeSeed, Deserializer, Error, IgnoredAny, MapAccess, Visitor};
 use serde_saphyr::Spanned;
 
-use super::scope::Scope;
+use super::scope::{Scope, nearest};
 
 const LARGEST: u64 = 1 << 20;
 
@@ -52,16 +52,16 @@ pub fn read(source: &Source, settings: &mut Settings) -> Result<Vec<String>> {
         // A hundred jobs may share one anchor. The other limits still bound what aliases expand to.
         budget: serde_saphyr::budget! { enforce_alias_anchor_ratio: false },
     };
-    let mut reader = Reader { source, unknown: Vec::new(), mistake: None };
-    let parsed = serde_saphyr::with_deserializer_from_str_with_options(&text, options, |yaml| {
+    let mut reader = Reader { source, unknown: Vec::new(), mistake: None, expected: None };
+    let text = text.trim_end().strip_suffix("\n---").unwrap_or(&text);
+    let parsed = serde_saphyr::with_deserializer_from_str_with_options(text, options, |yaml| {
         reader.entry(&Scope::top(), settings, |mapping| mapping.deserialize(yaml))
     });
     reader.mistake.map_or(Ok(()), Err)?;
+    let hint = reader.expected.unwrap_or("a section takes indented `key: value` lines".into());
     (parsed.map_err(|cause| cause.render_with_formatter(&serde_saphyr::UserMessageFormatter)))
         .context(ErrorKind::Usage, doing)
-        .map_err(|error| {
-            error.hint("correct the YAML there, and quote any text that starts with ! * or {")
-        })?;
+        .map_err(|error| error.hint(hint + "; quote any text that holds `: ` or starts with ! * or {"))?;
     Ok(reader.unknown)
 }
 
@@ -70,6 +70,8 @@ struct Reader<'a> {
     unknown: Vec<String>,
     /// What stopped the reading, in our own words.
     mistake: Option<crabbox_core::Error>,
+    /// What should stand where the parser gave up.
+    expected: Option<String>,
 }
 
 impl<'a> Reader<'a> {
@@ -185,13 +187,17 @@ impl<'a> Mapping<'_, 'a> {
         if setting.shape == Shape::Variables {
             return map.next_value_seed(self.inner(Holds::Variables(field)));
         }
-        let value = read_value(setting, map).and_then(|value| match value {
+        let (within, example) = (&self.settings.prefix, example(setting));
+        let value = read_value(setting, map)
+            .inspect_err(|_| self.reader.expected = Some(format!("{within}{key} takes {example}")))?;
+        let value = value.and_then(|value| match value {
             Some(value) if value.to_string().contains('\0') => Err("it holds a NUL character".into()),
             value => Ok(value),
         });
         let value = value.map_err(|cause| {
-            let cause = format!("{}{key}: {cause}", self.settings.prefix);
-            self.reader.refuse::<A::Error>(line, cause, format!("give it {}", example(setting)))
+            let near = nearest(cause.split('`').nth(1).unwrap_or_default(), setting.choices.iter().copied());
+            let hint = near.map_or(format!("give it {example}"), |near| format!("did you mean {near}?"));
+            self.reader.refuse::<A::Error>(line, format!("{within}{key}: {cause}"), hint)
         })?;
         self.values.extend(value.map(|value| (field, value)));
         Ok(())
@@ -226,37 +232,37 @@ impl<'a> Mapping<'_, 'a> {
     }
 }
 
-fn read_value<'de, A: MapAccess<'de>>(setting: &Setting, map: &mut A) -> Result<Option<Value>, String> {
-    // The parser's own words could repeat a secret, and name its types rather than ours.
-    let misshapen = |_| String::from("that is the wrong kind of value, or broken YAML");
-    Ok(match setting.shape {
+/// The inner failure is a value that is good YAML and no good for the setting.
+fn read_value<'de, A: MapAccess<'de>>(
+    setting: &Setting,
+    map: &mut A,
+) -> Result<Result<Option<Value>, String>, A::Error> {
+    Ok(Ok(match setting.shape {
         Shape::List | Shape::GrowingList => {
-            let items: Option<Vec<Option<String>>> = map.next_value().map_err(misshapen)?;
+            let items: Option<Vec<Option<String>>> = map.next_value()?;
             let cleared = (setting.is_clearable && items.is_some()).then(|| Value::List(Vec::new()));
             Value::list(items.iter().flatten().flatten().map(String::as_str)).or(cleared)
         }
         Shape::Words => {
-            let words: Option<Vec<String>> = map.next_value().map_err(misshapen)?;
+            let words: Option<Vec<String>> = map.next_value()?;
             words.filter(|words| setting.is_clearable || !words.is_empty()).map(Value::List)
         }
         Shape::Json => {
-            let structure: Option<serde_json::Value> = map.next_value().map_err(misshapen)?;
+            let structure: Option<serde_json::Value> = map.next_value()?;
             structure.map(|structure| Value::Text(structure.to_string()))
         }
-        _ => setting.parse(&map.next_value::<Option<String>>().map_err(misshapen)?.unwrap_or_default())?,
-    })
+        _ => return Ok(setting.parse(&map.next_value::<Option<String>>()?.unwrap_or_default())),
+    }))
 }
 
 fn example(setting: &Setting) -> &'static str {
     match setting.shape {
-        Shape::Text if !setting.choices.is_empty() => "one of the words that it knows",
-        Shape::Text => "text, in quotes if it starts with ! * [ or {",
+        Shape::Text if !setting.choices.is_empty() => "one of its words",
+        Shape::Text => "text",
         Shape::Switch => "true or false",
         Shape::Count => "a whole number, with no unit",
         Shape::Duration => "a number with a unit, such as 30m",
-        Shape::List | Shape::GrowingList | Shape::Words => {
-            "a list such as [a, b], and quote any item that starts with ! or *"
-        }
+        Shape::List | Shape::GrowingList | Shape::Words => "a list such as [a, b]",
         Shape::Json | Shape::Variables => "keys with values",
     }
 }

@@ -3,14 +3,15 @@
 use std::fs;
 
 use crabbox_testkit::{Outcome, Runner, World};
+use serde_json::{Value, json};
 
 use crate::world;
 
-fn show(world: &World) -> Outcome {
+pub fn show(world: &World) -> Outcome {
     Outcome::of(&mut world.crabbox(&["config", "show"]))
 }
 
-fn write_user_file(world: &World, text: &str) {
+pub fn write_user_file(world: &World, text: &str) {
     let path = Outcome::of(&mut world.crabbox(&["config", "path"])).success().stdout;
     let path = std::path::Path::new(path.trim());
     fs::create_dir_all(path.parent().unwrap()).unwrap();
@@ -54,6 +55,7 @@ fn files_read_the_same_however_they_are_saved() {
     let expected = show(&world).success().stdout;
     assert!(expected.contains("sync.baseRef=1.10 "));
     for variant in [
+        &format!("---\n{clean}---\n"),
         &format!("\u{feff}{}", clean.replace('\n', "\r\n")),
         "x-s: &s {delete: No, baseRef: 1.10}\nstatic: {port: 22}\nsync:\n  <<: *s\n  excludes:\n  - >-\n    a\n",
     ] {
@@ -66,10 +68,22 @@ fn files_read_the_same_however_they_are_saved() {
 fn a_mistake_is_an_error_and_an_unknown_key_a_warning() {
     let world = world(Runner::Local);
     for (text, complaint) in [
-        ("sync:\n  exlude: [a]\n", "did you mean sync.exclude"),
+        ("sync:\n  exlude: [a]\n", "line 2: unknown key sync.exlude\nhint: did you mean sync.exclude"),
         ("sync.exlude: [a]\n", "did you mean sync.exclude"),
         ("sync:\nexclude: [a]\n", "did you mean sync.exclude"),
         ("sync:\n  delete: perhaps\n", "sync.delete"),
+        (
+            "jobs:\n  a:\n    comand: b\n",
+            "line 3: unknown key jobs.a.comand\nhint: did you mean jobs.a.command",
+        ),
+        ("jobs: {a: {stop: alwys}}", "did you mean always"),
+        ("jobs:\n  a: make\n", "line 2"),
+        ("x-a: &a\n  ttl: 5\njobs: {b: {<<: *a}}", "line 2: jobs.b.ttl"),
+        ("profiles: {a: {presets: {b: {shel: true}}}}", "profiles.a.presets.b.shell"),
+        ("profiles: {a: {doctor: {minDiskGB: 5GB}}}", "profiles.a.doctor.minDiskGB"),
+        ("presets: {a: {env: {A-B: c}}}", "presets.a.env.A-B"),
+        ("presets: {a: {command: \"b\\0\"}}", "NUL"),
+        ("sync:\n  exclude:\n  - a\n  - !b\n", "sync.exclude takes a list"),
         ("sync: [\n", ".crabbox.yaml"),
         ("sync:\n  exclude: 3\n", "line 2"),
     ] {
@@ -116,5 +130,122 @@ fn help_and_version_exit_as_scripts_expect() {
     Outcome::of(&mut world.crabbox(&[])).fails(2, "sync-plan");
     for words in [&["-h"][..], &["help", "run"], &["config"], &["-v"], &["--version"], &["version"]] {
         assert!(Outcome::of(&mut world.crabbox(words)).success().stdout.contains("crabbox"), "{words:?}");
+    }
+}
+
+fn show_json(world: &World, flags: &[&str]) -> Value {
+    let shown = Outcome::of(world.crabbox(&["config", "show", "--json"]).args(flags)).success();
+    serde_json::from_str(&shown.stdout).unwrap()
+}
+
+#[test]
+fn keys_of_the_original_are_no_typos_and_warn_only_where_a_run_differs() {
+    let world = world(Runner::Local);
+    let quiet = "coder: {template: a}\ntart: {cpus: 2}\naws: {region: b}\ncache: {volumes: []}\ndesktop: false\n\
+                 capacity: {strategy: c}\nbroker: {token: d}\njobs: {e: {hydrate: {actions: true, waitTimeout: 1m}}}\n";
+    world.write(".crabbox.yaml", quiet);
+    assert_eq!(show(&world).success().stderr, "");
+    world.write(".crabbox.yaml", format!("{quiet}actions: {{workflow: f, job: g}}\ncode: true\n"));
+    let warnings = show(&world).success().stderr;
+    assert!(warnings.lines().count() == 1 && warnings.ends_with(": actions.workflow, code\n"), "{warnings}");
+}
+
+#[test]
+fn any_one_slip_in_a_long_key_is_caught() {
+    let (world, mut random) = (world(Runner::Local), fastrand::Rng::with_seed(1));
+    let keys =
+        [("sync: {@: [a]}", "exclude"), ("jobs: {a: {@: [b]}}", "downloads"), ("@: {a: {}}", "presets")];
+    for _ in 0..crate::setting("CRABBOX_TEST_SLIPS", 40) {
+        let (template, key) = keys[random.usize(..keys.len())];
+        let (mut typed, at) = (key.as_bytes().to_vec(), random.usize(..key.len() - 1));
+        match random.u8(..4) {
+            0 => _ = typed.remove(at),
+            1 => typed.insert(at, b'q'),
+            2 => typed[at] = b'q',
+            _ => typed.swap(at, at + 1),
+        }
+        world.write(".crabbox.yaml", template.replace('@', str::from_utf8(&typed).unwrap()));
+        show(&world).fails(2, &format!("{key}?"));
+    }
+}
+
+#[test]
+fn hundreds_of_jobs_may_share_an_anchor_but_aliases_cannot_explode() {
+    let world = world(Runner::Local);
+    let jobs: String =
+        (0..300).map(|number| format!("  j{number}: {{<<: *base, label: l{number}}}\n")).collect();
+    world.write(".crabbox.yaml", format!("jobs:\n  base: &base {{command: make, label: none}}\n{jobs}"));
+    let last = &show_json(&world, &[])["jobs"]["j299"];
+    assert_eq!([&last["command"], &last["label"]], ["make", "l299"]);
+
+    let level = |number| format!("x-{number}: &a{number} [{}]\n", format!("*a{},", number - 1).repeat(9));
+    world.write(".crabbox.yaml", String::from("x-0: &a0 [a]\n") + &(1..12).map(level).collect::<String>());
+    show(&world).fails(2, ".crabbox.yaml");
+    world.sh("rm .crabbox.yaml; mkfifo .crabbox.yaml");
+    show(&world).fails(2, "not a regular file");
+}
+
+#[test]
+fn entries_merge_by_name_and_field() {
+    let world = world(Runner::Local);
+    write_user_file(
+        &world,
+        "jobs: {a: {command: mine, shell: true, junit: [x]}, b: {command: other}}\n\
+         profiles: {p: {env: {A: 1, allow: [U]}}}\nproofTemplates: {t: {exactSteps: steps, notTested: old}}",
+    );
+    world.write(
+        ".crabbox.yaml",
+        "jobs: {a: {shell: false, junit: [y], command: ''}}\n\
+         profiles: {p: {env: {B: 2}, envAllow: [R]}}\nproofTemplates: {t: {notTested: new}}",
+    );
+    let shown = show_json(&world, &["--profile", "p"]);
+    let (job, template) = (&shown["jobs"]["a"], &shown["proofTemplates"]["t"]);
+    assert_eq!(json!([job["command"], job["shell"], job["junit"]]), json!(["mine", false, ["y"]]));
+    assert_eq!(shown["jobs"]["b"]["command"], "other");
+    assert_eq!([&template["exactSteps"], &template["notTested"]], ["steps", "new"]);
+    assert_eq!(shown["profiles"]["p"]["env"], json!({ "A": "<hidden>", "B": "<hidden>" }));
+    assert_eq!(shown["env"]["allow"], json!(["CI", "NODE_OPTIONS", "U", "R"]));
+    assert_eq!(shown["sources"]["jobs.a.command"]["kind"], "user_config");
+    assert_eq!(shown["sources"]["jobs.a.shell"]["kind"], "repo_config");
+}
+
+#[test]
+fn show_has_the_fields_that_scripts_read_and_no_secret() {
+    let world = world(Runner::Local);
+    assert_eq!(show_json(&world, &[])["providerSelected"], false);
+    write_user_file(
+        &world,
+        "ssh: {port: 2200}\nbroker: {token: hush}\nexternal: {config: {token: hush}}\n\
+         profiles: {p: {env: {TOKEN: hush}, presets: {q: {env: {KEY: a=hush}}}}}",
+    );
+    let shown = show_json(&world, &["--provider", "ssh"]);
+    for (place, value) in [
+        ("/provider", json!("ssh")),
+        ("/providerSelected", json!(true)),
+        ("/providerSource", json!("flag")),
+        ("/profile", json!("default")),
+        ("/sshPort", json!("2200")),
+        ("/sync/delete", json!(true)),
+        ("/sync/timeout", json!("15m0s")),
+        ("/sync/warnFiles", json!(50000)),
+    ] {
+        assert_eq!(shown.pointer(place), Some(&value), "{place}");
+    }
+    let text = show(&world).success();
+    assert!(!format!("{shown}{}{}", text.stdout, text.stderr).contains("hush"));
+}
+
+#[test]
+fn the_schema_is_the_one_in_the_docs() {
+    let printed = Outcome::of(&mut world(Runner::Local).crabbox(&["config", "schema"])).success().stdout;
+    assert!(printed == include_str!("../../../../docs/crabbox.schema.json"));
+}
+
+#[test]
+fn help_fits_two_screens() {
+    let world = world(Runner::Local);
+    for (words, most) in [(&["--help"][..], 50), (&["run", "--help"], 100)] {
+        let help = Outcome::of(&mut world.crabbox(words)).success().stdout;
+        assert!(help.lines().count() <= most, "{help}");
     }
 }
