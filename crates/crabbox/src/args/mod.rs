@@ -156,25 +156,25 @@ pub struct Run {
     #[arg(long, value_name = "NAME", conflicts_with = "sync_only")]
     pub env_helper: Option<String>,
     /// Sync a pull request (owner/repo#N, URL or N) in place of the checkout
-    #[arg(long, value_name = "PR", conflicts_with_all = ["no_sync", "sync_only", "full_resync", "pull"])]
+    #[arg(long, value_name = "PR", conflicts_with_all = ["no_sync", "sync_only", "full_resync", "pull"], help_heading = "Sync")]
     pub fresh_pr: Option<String>,
     /// Put your uncommitted changes on top of it
-    #[arg(long, requires = "fresh_pr")]
+    #[arg(long, requires = "fresh_pr", help_heading = "Sync")]
     pub apply_local_patch: bool,
     /// No run is hydrated, so this holds already
     #[arg(long = "no-hydrate", hide = true)]
     _no_hydrate: bool,
     /// Run on the workspace as it is
-    #[arg(long, conflicts_with_all = ["full_resync", "sync_only"])]
+    #[arg(long, conflicts_with_all = ["full_resync", "sync_only"], help_heading = "Sync")]
     pub no_sync: bool,
     /// Sync, print the workspace's path and run nothing
-    #[arg(long, conflicts_with_all = ["any_script", "stdin", "tty", "cwd", "timeout"])]
+    #[arg(long, conflicts_with_all = ["any_script", "stdin", "tty", "cwd", "timeout"], help_heading = "Sync")]
     pub sync_only: bool,
     /// Empty the workspace first, build output included
-    #[arg(long, visible_alias = "fresh-sync")]
+    #[arg(long, visible_alias = "fresh-sync", help_heading = "Sync")]
     pub full_resync: bool,
     /// Bring back what the command changes in the checkout
-    #[arg(long, conflicts_with_all = ["no_sync", "sync_only"])]
+    #[arg(long, conflicts_with_all = ["no_sync", "sync_only"], help_heading = "Sync")]
     pub pull: bool,
     /// Print the run's id and leave it running
     #[arg(long, conflicts_with_all = ["stdin", "tty", "pull", "sync_only", "keep_on_failure", "stop_after"])]
@@ -345,6 +345,13 @@ fn setting_flags(command: &str) -> impl Iterator<Item = Arg> {
 }
 
 pub fn command() -> clap::Command {
+    with_setting_flags(None)
+}
+
+/// Building them takes time that a warm run would notice, so a known `first` word gets only its own.
+fn with_setting_flags(first: Option<&OsString>) -> clap::Command {
+    let is_named = |path: &&str| first.is_some_and(|first| path.split(' ').next() == first.to_str());
+    let is_known = WITH_PROVIDER.iter().any(is_named);
     let add = |all: clap::Command, path: &str| {
         let with_flags = |command: clap::Command| command.args(setting_flags(path));
         match path.split_once(' ') {
@@ -355,6 +362,7 @@ pub fn command() -> clap::Command {
     let hide = |command: clap::Command, id| command.mut_arg(id, |flag| flag.hide(true));
     WITH_PROVIDER
         .into_iter()
+        .filter(|path| !is_known || is_named(path))
         .fold(Cli::command(), add)
         .mut_subcommand("watch", |watch| not_in_watch().fold(watch, hide))
 }
@@ -377,8 +385,9 @@ pub fn parse_run(words: impl IntoIterator<Item = impl Into<OsString>>) -> Result
 }
 
 fn parse_words(words: impl Iterator<Item = OsString>) -> Result<(Cli, SettingFlags)> {
-    let command = command();
-    let (words, flags) = go_flags::rewrite(&command, words)?;
+    let words = Vec::from_iter(words);
+    let command = with_setting_flags(words.get(1));
+    let (words, flags) = go_flags::rewrite(&command, words.into_iter())?;
     let matches = command.get_matches_from(words);
     let is_given = |id: &&str| {
         matches.subcommand_matches("watch").and_then(|it| it.value_source(id))

@@ -14,7 +14,7 @@ use crate::config::scope::Scope;
 use crate::go_flags::SettingFlags;
 use crate::project::Project;
 use crate::recipe;
-use crate::ui::{Ui, print_json, print_lines};
+use crate::ui::{Ui, print, print_json, print_lines, printable};
 
 const HYDRATION: &str = "hydrate.actions";
 /// A job that asks for one of these would not do its work without it.
@@ -62,7 +62,9 @@ fn run(arguments: &JobRun, flags: &SettingFlags, ui: &Ui) -> Result<u8> {
     }
     if arguments.dry_run {
         let plan = format!("# job {name}\n{}", recipe::readable(words.iter().map(|word| word.as_bytes())));
-        return print_lines(plan.lines().map(String::from)).map(|()| 0);
+        // Line breaks and tabs stay, so that the text can be pasted.
+        let show = |next: char| if matches!(next, '\n' | '\t') { next.into() } else { printable(next) };
+        return print(String::from_iter(plan.chars().map(show)) + "\n").map(|()| 0);
     }
     // The project has the settings already, with their sources, so a repository's do not pass for flags.
     recipe::run(args::parse_run(&words[2..])?, project, ui)

@@ -107,7 +107,7 @@ impl<'a> Reader<'a> {
 enum Holds {
     /// Of the section with this prefix, which is empty or ends in a dot.
     Keys(String),
-    Entries(&'static Collection),
+    Entries(&'static Collection, Scope),
     /// Of the scope's field at this position.
     Variables(usize),
 }
@@ -148,7 +148,7 @@ impl<'a> Mapping<'_, 'a> {
             return self.value(field, line, map);
         }
         if let Some(collection) = scope.collections.iter().find(|collection| collection.key == key) {
-            return map.next_value_seed(self.inner(Holds::Entries(collection)));
+            return map.next_value_seed(self.inner(Holds::Entries(collection, Scope::of(collection))));
         }
         if scope.is_section(&key) {
             return map.next_value_seed(self.inner(Holds::Keys(key + ".")));
@@ -297,13 +297,37 @@ impl<'de> Visitor<'de> for Mapping<'_, '_> {
             match holds {
                 Holds::Keys(ref prefix) => self.key(prefix, name, line, &mut map)?,
                 Holds::Variables(field) => self.variable(field, name, line, &mut map)?,
-                Holds::Entries(collection) => {
+                Holds::Entries(collection, ref scope) => {
                     let entry = self.settings.entry_mut(collection, name);
-                    self.reader
-                        .entry(&Scope::of(collection), entry, |mapping| map.next_value_seed(mapping))?;
+                    self.reader.entry(scope, entry, |mapping| map.next_value_seed(mapping))?;
                 }
             }
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_empty_list_clears_only_where_that_is_declared() {
+        static PLAIN: Setting = Setting::new("plain", Shape::List, "");
+        static PORTS: Setting = Setting::new("ports", Shape::List, "").clearable();
+        let mut scope = Scope::top();
+        scope.fields = vec![(PLAIN.key, &PLAIN), (PORTS.key, &PORTS)];
+        let mut reader =
+            Reader { source: &Source::Default, unknown: Vec::new(), mistake: None, expected: None };
+        let mut settings = Settings::default();
+        for (text, lengths) in
+            [("{plain: [a], ports: [22]}", [1, 1]), ("ports:", [1, 1]), ("{plain: [], ports: []}", [1, 0])]
+        {
+            serde_saphyr::with_deserializer_from_str(text, |yaml| {
+                reader.entry(&scope, &mut settings, |it| it.deserialize(yaml))
+            })
+            .unwrap();
+            assert_eq!([&PLAIN, &PORTS].map(|setting| settings.list(setting).count()), lengths, "{text}");
+        }
     }
 }

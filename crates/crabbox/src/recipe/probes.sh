@@ -3,13 +3,13 @@
 
 has() { command -v "$1" >/dev/null 2>&1; }
 
-# Prints the first line of a program's output.
+# Prints the first line that a program says.
 ask() {
   has "$1" || { echo missing; return 1; }
   if has timeout; then set -- timeout 30 "$@"; fi
   said=$("$@" 2>&1)
   status=$?
-  printf '%s\n' "${said:-present}" | sed -n 1p
+  printf '%s\n' "${said:-present}" | sed -n '/./{p;q;}'
   return $status
 }
 

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use crabbox_core::{Context, ErrorKind, Result, id};
 use crabbox_runner::folder::unless_missing;
+use rustix::process::{Pid, Signal, kill_process};
 
 use crate::config::keys;
 use crate::project::Project;
@@ -116,15 +117,14 @@ impl PullRequest {
         git.wait(|| Ok(fetching.try_lock().ok()))
             .context(ErrorKind::Sync, || format!("wait for another fetch of {name}"))?;
         ui.progress(format!("fetching {name}"));
-        let (store, head) = (folder.join("store.git"), format!("refs/pull/{number}/head"));
-        git.run(&folder, ["init", "--quiet", "--bare", "--template=", "store.git"])?;
+        let head = format!("refs/pull/{number}/head");
+        git.in_store(["init", "--quiet", "--bare", "--template="])?;
         for (key, value) in SAFE_SETTINGS {
-            git.run(&store, ["config", key, value])?;
+            git.in_store(["config", key, value])?;
         }
         // With no remote of that name, the workspace is called after our folder, apart from the user's own.
         let refs = [&format!("+{head}:{head}"), "+refs/heads/*:refs/remotes/origin/*"];
-        git.run(
-            &store,
+        git.in_store(
             ["fetch", "--quiet", "--prune", "--no-recurse-submodules", "--", url].iter().chain(&refs),
         )
         .map_err(|error| {
@@ -133,9 +133,9 @@ impl PullRequest {
 
         let workspace = format!("fresh-pr-{}-{}-{number}", id::slug(owner), id::slug(repository));
         let checkout = vacant_checkout(&folder, &workspace).context(ErrorKind::Sync, using)?;
-        git.run(&store, ["worktree", "prune"])?;
+        git.in_store(["worktree", "prune"])?;
         let add = ["worktree", "add", "--quiet", "--force", "--detach"].map(OsStr::new);
-        git.run(&store, add.into_iter().chain([checkout.root.as_os_str(), head.as_ref()]))?;
+        git.in_store(add.into_iter().chain([checkout.root.as_os_str(), head.as_ref()]))?;
         let commit = git.run(&checkout.root, ["rev-parse", "HEAD"])?;
         ui.end_progress();
         ui.line(format!("fresh-pr checkout {name} commit={}", commit.trim()));
@@ -192,6 +192,11 @@ impl Git<'_> {
         Err(io::Error::other("sync.timeout has passed"))
     }
 
+    fn in_store<A: AsRef<OsStr>>(&self, arguments: impl IntoIterator<Item = A>) -> Result<String> {
+        let arguments = arguments.into_iter().map(|word| word.as_ref().to_owned());
+        self.run(self.folder, ["--git-dir=store.git".into()].into_iter().chain(arguments))
+    }
+
     /// Returns what it printed. That goes to a file, which unlike a pipe needs no reader while we wait.
     fn run<A: AsRef<OsStr>>(&self, inside: &Path, arguments: impl IntoIterator<Item = A>) -> Result<String> {
         let mut command = Command::new("git");
@@ -204,7 +209,8 @@ impl Git<'_> {
         for name in ["GIT_DIR", "GIT_WORK_TREE", "GIT_COMMON_DIR", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY"] {
             command.env_remove(name);
         }
-        let doing = format!("run git {}", command.get_args().next().unwrap_or_default().display());
+        let name = command.get_args().find(|word| !word.as_encoded_bytes().starts_with(b"-"));
+        let doing = format!("run git {}", name.unwrap_or_default().display());
         let mut finish = || {
             let mut log = File::options()
                 .read(true)
@@ -213,7 +219,10 @@ impl Git<'_> {
                 .truncate(true)
                 .open(self.folder.join("log"))?;
             let mut child = command.stdout(log.try_clone()?).stderr(log.try_clone()?).spawn()?;
-            let status = self.wait(|| child.try_wait()).inspect_err(|_| _ = child.kill())?;
+            // Unlike a kill, this lets Git remove its lock files.
+            let status = self
+                .wait(|| child.try_wait())
+                .inspect_err(|_| _ = kill_process(Pid::from_child(&child), Signal::TERM))?;
             let mut said = Vec::new();
             log.rewind().and_then(|()| log.read_to_end(&mut said))?;
             let said = String::from_utf8_lossy(&said).trim().to_owned();

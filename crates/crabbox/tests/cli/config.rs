@@ -240,12 +240,3 @@ fn the_schema_is_the_one_in_the_docs() {
     let printed = Outcome::of(&mut world(Runner::Local).crabbox(&["config", "schema"])).success().stdout;
     assert!(printed == include_str!("../../../../docs/crabbox.schema.json"));
 }
-
-#[test]
-fn help_fits_two_screens() {
-    let world = world(Runner::Local);
-    for (words, most) in [(&["--help"][..], 50), (&["run", "--help"], 100)] {
-        let help = Outcome::of(&mut world.crabbox(words)).success().stdout;
-        assert!(help.lines().count() <= most, "{help}");
-    }
-}

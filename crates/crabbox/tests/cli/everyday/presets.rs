@@ -139,7 +139,11 @@ fn the_preflight_reports_on_stderr_and_stops_nothing() {
 fn the_profiles_doctor_keeps_the_command_from_a_runner_that_falls_short() {
     on_every_runner(|world| {
         world.write("bin/node", "#!/bin/sh\necho v22.1.0\n");
-        world.sh("chmod +x bin/node");
+        world.write(
+            "bin/docker",
+            "#!/bin/sh\n[ $1 = compose ] && echo v2 && exit\nprintf '\\nno daemon\\n'; exit 1\n",
+        );
+        world.sh("chmod +x bin/*");
         let run = |checks: &str| {
             let env = "{PATH: 'bin:/usr/bin:/bin'}";
             write_user_file(
@@ -149,6 +153,8 @@ fn the_profiles_doctor_keeps_the_command_from_a_runner_that_falls_short() {
             world.run(&["--", "echo", "ran"])
         };
         assert_eq!(run("tools: [git, node], nodeMajor: 22").success().stdout, "ran\n");
+        run("requireCompose: true").success();
+        run("requireDocker: true").fails(7, "failed  docker-daemon    no daemon");
         assert_eq!(run("nodeMajor: 2").fails(7, "got=v22.1.0 want_major=2").stdout, "");
         let short = run("tools: [git, absent-tool], minDiskGB: 99999999");
         assert_eq!(short.fails(7, "image_prereq_missing: absent-tool disk\n").stdout, "");

@@ -15,7 +15,8 @@ fn publish(world: &World) {
         echo 'profiles: {default: {env: {THEIRS: read}}}' >.crabbox.yaml
         mkdir hooks; printf '#!/bin/sh\ntouch ~/hooked\n' >hooks/post-checkout; chmod +x hooks/*
         git add -A; git commit -qm theirs; git push -q origin HEAD:refs/pull/7/head
-        git switch -q main; git branch -qD theirs; git config --global core.hooksPath hooks"#);
+        git switch -q main; git branch -qD theirs; git config --global core.hooksPath hooks
+        git config --global safe.bareRepository explicit"#);
 }
 
 fn run(world: &World, words: &[&str]) -> Outcome {
