@@ -32,6 +32,7 @@ pub struct Order<'a> {
     pub ttl: Duration,
     pub idle_timeout: Duration,
     pub ready_timeout: Duration,
+    pub profile: &'a str,
     pub class: &'a str,
     pub class_is_flag: bool,
     pub reclaim: bool,
@@ -48,8 +49,13 @@ impl Order<'_> {
     fn claim(&self, lease_id: &str, slug: &str) -> Result<Claim> {
         let target = self.adapter.admit(self.request.settings)?;
         let (now, mut labels) = (SystemTime::now(), Labels::default());
-        let named =
-            [("lease", lease_id), ("slug", slug), ("provider", self.adapter.name), ("class", self.class)];
+        let named = [
+            ("lease", lease_id),
+            ("slug", slug),
+            ("provider", self.adapter.name),
+            ("class", self.class),
+            ("profile", self.profile),
+        ];
         let fixed = [("crabbox", "true"), ("created_by", "crabbox"), ("target", target), ("state", READY)];
         named.into_iter().chain(fixed).for_each(|(name, value)| labels.set(name, value));
         labels.set("created_at", unix_seconds(now));

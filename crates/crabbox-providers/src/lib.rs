@@ -17,7 +17,7 @@ use crabbox_core::{Error, ErrorKind, Result};
 pub use self::contract::{
     Adapter, Endpoint, Feature, Folders, Identity, Kind, Machine, Provider, Request, Standing,
 };
-pub use self::machine::TYPE;
+pub use self::machine::{SHAPE, TYPE};
 pub use self::program::CREATE_TIMEOUT;
 
 pub static ADAPTERS: [&Adapter; 4] =
@@ -35,7 +35,15 @@ static WORK_ROOT: Setting =
 impl Adapter {
     /// Its own, and the shared ones that it reads.
     pub fn all_settings(&self) -> impl Iterator<Item = &'static Setting> {
-        self.settings.iter().copied().chain([&WORK_ROOT, &TYPE, &machine::ARCH, &machine::OS])
+        self.settings.iter().copied().chain([&WORK_ROOT]).chain(SHAPE)
+    }
+
+    /// Whether the repository chooses the image, whose programs then see whatever a run is given.
+    pub fn has_repositorys_image(&self, settings: &Settings) -> bool {
+        let is_image = |setting: &&Setting| setting.key.ends_with(".image") || setting.key == machine::OS.key;
+        let mut sources = self.all_settings().filter(is_image).filter_map(|setting| settings.source(setting));
+        self.features.contains(&Feature::Platforms)
+            && sources.any(|source| matches!(source, Source::Repository(_)))
     }
 
     pub fn lacks(&self, what: impl Display) -> Error {
@@ -45,7 +53,7 @@ impl Adapter {
 }
 
 pub fn settings() -> impl Iterator<Item = &'static Setting> {
-    [&PROVIDER, &WORK_ROOT, &TYPE, &machine::ARCH, &machine::OS, &machine::TARGET, &machine::NETWORK]
+    [&PROVIDER, &WORK_ROOT, &machine::TARGET, &machine::NETWORK]
         .into_iter()
         .chain(ADAPTERS.iter().flat_map(|adapter| adapter.settings).copied())
 }

@@ -24,6 +24,9 @@ pub(crate) static NETWORK: Setting = Setting::new("network", Text, "auto or publ
     .variable("CRABBOX_NETWORK")
     .flag("network");
 
+/// Those that only a new lease has a use for.
+pub static SHAPE: [&Setting; 3] = [&TYPE, &ARCH, &OS];
+
 impl Adapter {
     /// Refuses a machine that it cannot give, and returns the target.
     ///

@@ -1,7 +1,5 @@
 //! A host that is already there. Nothing is created or deleted, so a lease is only a name for a workspace.
 
-use std::path::{Component, Path};
-
 use crabbox_core::settings::{Setting, Shape};
 use crabbox_core::{ErrorKind, Result, id};
 use crabbox_link::{Address, SshTarget};
@@ -28,14 +26,10 @@ static SSH_PORT: Setting =
     text("ssh.port", "CRABBOX_SSH_PORT", "The port, unless `static.port` is set").flag("ssh-port");
 static FALLBACK_PORTS: Setting =
     Setting::new("ssh.fallbackPorts", Shape::List, "The ports to try if that one does not answer")
-        .variable("CRABBOX_SSH_FALLBACK_PORTS");
+        .variable("CRABBOX_SSH_FALLBACK_PORTS")
+        .clearable();
 static SSH_KEY: Setting =
-    text("ssh.key", "CRABBOX_SSH_KEY", "The private key to log in with").needs_trust(|path| {
-        path.starts_with('~')
-            || !Path::new(path)
-                .components()
-                .all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
-    });
+    text("ssh.key", "CRABBOX_SSH_KEY", "The private key to log in with").needs_trust(|_| true);
 
 pub static ADAPTER: Adapter = Adapter {
     name: "ssh",

@@ -12,6 +12,7 @@ use serde_json::json;
 use crate::args::lease::{StopAfter, Terms};
 use crate::commands::run::stop::Stopper;
 use crate::config::keys;
+use crate::config::named::profile_name;
 use crate::project::Project;
 use crate::ui::Ui;
 
@@ -141,6 +142,7 @@ impl<'a> Tenancy<'a> {
             ttl: settings.duration(&keys::TTL),
             idle_timeout: settings.duration(&keys::IDLE_TIMEOUT),
             ready_timeout: settings.duration(&keys::READY_TIMEOUT),
+            profile: profile_name(settings),
             class: settings.text(&keys::CLASS)?.unwrap_or_default(),
             class_is_flag: matches!(settings.source(&keys::CLASS), Some(Source::Flag(_))),
             reclaim: self.terms.reclaim,

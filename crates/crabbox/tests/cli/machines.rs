@@ -112,6 +112,10 @@ fn a_machine_that_the_provider_cannot_give_is_refused() {
     }
     cloud.world.write(".crabbox.yaml", "targetOS: windows");
     cloud.world.run(&["--", "true"]).fails(2, ".crabbox.yaml");
+    for allow in ["env: {allow: [CI, AWS_*]}", "profiles: {default: {envAllow: [AWS_*]}}"] {
+        cloud.world.write(".crabbox.yaml", format!("localContainer: {{image: localhost/theirs}}\n{allow}"));
+        cloud.world.run(&["--", "true"]).fails(2, "chooses the image too");
+    }
     assert_eq!(cloud.calls("create"), 0);
 
     // A file's wishes may be meant for another provider.
