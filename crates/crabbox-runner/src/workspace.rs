@@ -9,6 +9,7 @@ use std::fs;
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use bstr::{BString, ByteSlice};
 use rustix::fs::{AtFlags, CWD};
@@ -23,7 +24,7 @@ use crate::stamp::{Time, boot};
 use crate::survey::Surveyor;
 use crate::tree::{Entry, Kind, Tree, TreeId, ancestors};
 use crate::wire::{Check, Open, Opened, take_change};
-use crate::{git, parallel};
+use crate::{git, locked, parallel};
 
 pub(crate) struct Workspace {
     pub name: BString,
@@ -261,24 +262,24 @@ impl Workspace {
         edits: &BTreeMap<BString, Option<Entry>>,
     ) -> io::Result<()> {
         let (tree, root, recipes) = (self.tree(), &self.root, std::mem::take(&mut stage.indexes));
-        let files = recipes.iter().map(|recipe| stage.create_own(recipe.git_path("index").as_bstr()));
-        let files = files.collect::<io::Result<Vec<_>>>()?;
+        let (packs, shared) = (std::mem::take(&mut stage.packs), Mutex::new(&mut *stage));
+        let create = |path: BString| locked(&shared).create_own(path.as_bstr());
         std::thread::scope(|scope| {
             let packing = scope.spawn(|| {
                 let mut cursor = Cursor::new(root, Access::Read)?;
-                std::mem::take(&mut stage.packs).into_iter().try_for_each(|(stem, files)| {
+                packs.into_iter().try_for_each(|(stem, files)| {
                     let [pack, index] = git::pack_paths(&stem);
                     let files: Vec<_> = files.iter().map(|path| path.as_bstr()).collect();
-                    let contents =
-                        git::write_pack(stage.create_own(pack.as_bstr())?, &files, tree, &mut cursor)?;
-                    stage.create_own(index.as_bstr())?.write_all(&contents)
+                    let contents = git::write_pack(create(pack)?, &files, tree, &mut cursor)?;
+                    create(index)?.write_all(&contents)
                 })
             });
             let mut cursor = Cursor::new(root, Access::Read)?;
-            for ((recipe, earlier), file) in recipes.iter().zip(earlier).zip(files) {
+            for (recipe, earlier) in recipes.iter().zip(earlier) {
                 let (earlier, rewritten) =
                     (earlier.as_deref().unwrap_or_default(), edits.keys().map(|it| it.as_bstr()));
-                recipe.render(tree, earlier, rewritten, |path| cursor.metadata(path))?.write(file)?;
+                let index = recipe.render(tree, earlier, rewritten, |path| cursor.metadata(path))?;
+                index.write(create(recipe.git_path("index"))?)?;
             }
             parallel::join(packing)
         })?;

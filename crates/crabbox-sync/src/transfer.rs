@@ -89,7 +89,7 @@ impl<'a> Transfer<'a> {
     }
 
     /// Makes the workspace equal to the checkout. `spared` is a path that `generate` will write.
-    pub fn checkout(&mut self, scan: &Scan, options: &Options, spared: Option<&BStr>) -> Result<()> {
+    pub fn checkout(&mut self, scan: &mut Scan, options: &Options, spared: Option<&BStr>) -> Result<()> {
         scan.doubt_touched();
         let Comparison { mut different, doubtful, surplus } = match &scan.touched {
             None => compare(scan.found(), self.tree().iter(), options.checksum),
@@ -147,7 +147,10 @@ impl<'a> Transfer<'a> {
         if !outdated.is_empty() {
             self.destination.flush()?;
         }
-        mirror::mirror(self, scan, &outdated, options, &different)
+        for (position, regular) in mirror::mirror(self, scan, &outdated, options, &different)? {
+            scan.repositories[position].sent_as_regular = regular;
+        }
+        Ok(())
     }
 
     /// Writes a file that exists only in memory, unless the workspace has it already.

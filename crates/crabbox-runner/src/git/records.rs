@@ -71,6 +71,10 @@ impl<'a> Records<'a> {
 impl<'a> Iterator for Records<'a> {
     type Item = Record<'a>;
 
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        (0, Some((self.left as usize).min(self.rest.len() / 62)))
+    }
+
     #[inline]
     fn next(&mut self) -> Option<Record<'a>> {
         let left = self.left.checked_sub(1)?;

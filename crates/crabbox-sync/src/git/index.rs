@@ -52,7 +52,7 @@ impl Reindexed {
     pub fn read(checkout: &Checkout, prefix: &[u8], earlier: &[Indexed]) -> Result<Self> {
         let mut changes = match Self::skim(checkout, prefix, earlier) {
             Some(changes) => changes,
-            None => read_index(checkout, prefix)?.iter().fold(Self::default(), |mut changes, entry| {
+            None => decode(checkout, prefix)?.iter().fold(Self::default(), |mut changes, entry| {
                 changes.compare(earlier, entry);
                 changes
             }),
@@ -67,6 +67,7 @@ impl Reindexed {
         let (written, bytes) = (Metadata::from(rustix::fs::fstat(&file).ok()?).modified, map(&file).ok()?);
         let id_length = checkout.hash.len_in_bytes();
         let (mut records, mut changes) = (Records::new(&bytes, id_length)?, Self::default());
+        changes.new.reserve_exact(records.size_hint().1?.saturating_sub(earlier.len()));
         let mut path = BString::from(prefix);
         for record in &mut records {
             let kept = record.cut.map_or(Some(prefix.len()), |cut| path.len().checked_sub(cut));
@@ -123,6 +124,13 @@ pub(crate) fn index_stamp(size: u32, modified: Time, changed: Time) -> u64 {
 
 /// The index's entries in path order, each behind `prefix`.
 pub(crate) fn read_index(checkout: &Checkout, prefix: &[u8]) -> Result<Vec<Indexed>> {
+    let skimmed = Reindexed::skim(checkout, prefix, &[])
+        .map(|all| all.new.into_iter().map(|(_, entry)| entry).collect());
+    skimmed.map_or_else(|| decode(checkout, prefix), Ok)
+}
+
+/// The same for every form of index.
+fn decode(checkout: &Checkout, prefix: &[u8]) -> Result<Vec<Indexed>> {
     let file = checkout.git_folder.join("index");
     let options = gix_index::decode::Options { thread_limit: Some(1), ..Default::default() };
     let index = gix_index::File::at_or_default(&file, checkout.hash, true, options)

@@ -19,6 +19,8 @@ pub(super) struct Described {
     pub stale_metadata: bool,
     /// The positions of the entries that were looked at. The others are as an earlier sync found them.
     pub examined: Vec<usize>,
+    /// Those of them that say only what their synced files do.
+    pub regular: Vec<usize>,
 }
 
 pub(super) fn describe(scan: &Scan, repository: &Repository, tree: &Tree, rewritten: &[&BStr]) -> Described {
@@ -28,7 +30,7 @@ pub(super) fn describe(scan: &Scan, repository: &Repository, tree: &Tree, rewrit
     let sparse = checkout.config.switch("core.sparsecheckout") == Some(true);
     let (mut fingerprint, mut stale_metadata) = (Xxh3::new(), false);
     fingerprint.update(&tracked.fingerprint().to_le_bytes());
-    let examined = tracked.doubted();
+    let (examined, mut regular) = (tracked.doubted(), Vec::new());
     // Walking beside the entries is quicker than looking each one up, unless they are few.
     let are_few = examined.len() <= tracked.index.len() / 2;
     let mut synced = (!are_few).then(|| tree.starting_with(prefix).peekable());
@@ -58,7 +60,10 @@ pub(super) fn describe(scan: &Scan, repository: &Repository, tree: &Tree, rewrit
         }
         stale_metadata |= (same_bytes || converted) && rewritten.binary_search(&entry.path.as_bstr()).is_ok();
 
+        // Both repositories can track a file in a nested one, whose folder implies nothing here.
+        let is_nested = || scan.repositories[scan.owner(&entry.path)].prefix != *prefix;
         if flags != 0
+            || (scan.repositories.len() > 1 && is_nested())
             || !same_bytes
             || file.and_then(|file| git_mode(file.kind, file.permissions)) != Some(entry.mode)
         {
@@ -72,7 +77,7 @@ pub(super) fn describe(scan: &Scan, repository: &Repository, tree: &Tree, rewrit
                 unmodified: same_bytes || converted,
             });
         } else {
-            tracked.set_regular(at..at + 1, flags == entry.flags && state.found().is_some());
+            regular.extend((flags == entry.flags && state.found().is_some()).then_some(at));
             recipe.changed.iter_mut().for_each(|changed| changed.push(entry.path.clone()));
         }
     }
@@ -84,7 +89,7 @@ pub(super) fn describe(scan: &Scan, repository: &Repository, tree: &Tree, rewrit
         .extend(inner.filter(|inner| inner.len() > prefix.len() && inner.starts_with(prefix)).cloned());
     recipe.omitted.extend([repository.full_path(b".git/"), ".crabbox/scripts/".into()]);
     recipe.omitted.sort();
-    Described { recipe, fingerprint: fingerprint.digest128(), stale_metadata, examined }
+    Described { recipe, fingerprint: fingerprint.digest128(), stale_metadata, examined, regular }
 }
 
 /// Whether the runner's index may have to change with a path that is about to be compared.

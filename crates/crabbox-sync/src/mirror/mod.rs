@@ -35,9 +35,9 @@ pub(crate) fn owner(path: &[u8]) -> Option<&[u8]> {
     if path.starts_with(b".git/") { Some(b"") } else { path.find("/.git/").map(|slash| &path[..=slash]) }
 }
 
-/// The repositories whose `.git` on the runner may be out of date.
-pub(crate) fn outdated<'a>(scan: &'a Scan, tree: &Tree) -> Vec<&'a Repository> {
-    let Some(touched) = &scan.touched else { return scan.repositories.iter().collect() };
+/// The positions of the repositories whose `.git` on the runner may be out of date.
+pub(crate) fn outdated(scan: &Scan, tree: &Tree) -> Vec<usize> {
+    let Some(touched) = &scan.touched else { return (0..scan.repositories.len()).collect() };
     let mut is_outdated: Vec<_> = scan.repositories.iter().map(|repository| repository.git_changed).collect();
     for (path, &was_as_indexed) in touched {
         let at = scan.owner(path);
@@ -45,30 +45,29 @@ pub(crate) fn outdated<'a>(scan: &'a Scan, tree: &Tree) -> Vec<&'a Repository> {
             || owner(path).is_some()
             || index::depends_on(&scan.repositories[at], tree, path.as_bstr(), was_as_indexed);
     }
-    scan.repositories
-        .iter()
-        .zip(is_outdated)
-        .filter_map(|(repository, is)| is.then_some(repository))
-        .collect()
+    (0..is_outdated.len()).filter(|&at| is_outdated[at]).collect()
 }
 
 /// `rewritten` are the checkout's paths that this transfer has just sent, in order.
+///
+/// Returns each repository that got a new index, with the entries that were newly found regular.
 pub(crate) fn mirror(
     transfer: &mut Transfer,
     scan: &Scan,
-    repositories: &[&Repository],
+    repositories: &[usize],
     options: &Options,
     rewritten: &[&BStr],
-) -> Result<()> {
-    let mut rebuilt = false;
-    for repository in repositories {
+) -> Result<Vec<(usize, Vec<usize>)>> {
+    let mut rebuilt = Vec::new();
+    for &position in repositories {
+        let repository = &scan.repositories[position];
         let mirror = Mirror { scan, repository, git_folder: repository.full_path(b".git/") };
-        rebuilt |= mirror.update(transfer, options, rewritten)?;
+        rebuilt.extend(mirror.update(transfer, options, rewritten)?.map(|regular| (position, regular)));
     }
-    if rebuilt {
+    if !rebuilt.is_empty() {
         packs::forget_unused(transfer, scan);
     }
-    Ok(())
+    Ok(rebuilt)
 }
 
 struct Mirror<'a> {
@@ -82,8 +81,13 @@ impl Mirror<'_> {
         [&self.git_folder, name.as_ref()].concat().into()
     }
 
-    /// Returns whether anything had to be done.
-    fn update(&self, transfer: &mut Transfer, options: &Options, rewritten: &[&BStr]) -> Result<bool> {
+    /// `None` if nothing had to be done.
+    fn update(
+        &self,
+        transfer: &mut Transfer,
+        options: &Options,
+        rewritten: &[&BStr],
+    ) -> Result<Option<Vec<usize>>> {
         let Repository { checkout, refs, prefix, tracked, .. } = self.repository;
         let tips = Tips::choose(self.repository, options.base_ref.as_deref(), &mut transfer.sent.warnings)?;
         let mut files = self.settings_files();
@@ -109,7 +113,7 @@ impl Mirror<'_> {
             && transfer.tree().get(&index_path).is_some_and(|entry| entry.digest == digest)
             && held.all(|(_, entry)| entry.kind != Kind::Unknown)
         {
-            return Ok(false);
+            return Ok(None);
         }
         drop(held);
 
@@ -191,7 +195,7 @@ impl Mirror<'_> {
             index_path.as_bstr(),
             Some(Entry { digest, ..Entry::of_kind(Kind::Index) }),
         )?;
-        Ok(true)
+        Ok(Some(index.regular))
     }
 
     fn note(&self, transfer: &Transfer, name: &str) -> PathBuf {

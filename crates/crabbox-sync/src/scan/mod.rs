@@ -121,15 +121,14 @@ impl Scan {
     }
 
     /// Drops what is known of how the touched files compare with their index entries.
-    pub(crate) fn doubt_touched(&self) {
-        let Some(touched) = &self.touched else {
-            return self
-                .repositories
-                .iter()
-                .for_each(|it| it.tracked.set_regular(0..it.tracked.index.len(), false));
-        };
-        for path in touched.keys() {
-            let tracked = &self.repositories[self.owner(path)].tracked;
+    pub(crate) fn doubt_touched(&mut self) {
+        for Repository { tracked, sent_as_regular, .. } in &mut self.repositories {
+            sent_as_regular.clear();
+            tracked.set_regular(0..if self.touched.is_none() { tracked.index.len() } else { 0 }, false);
+        }
+        for path in self.touched.iter().flat_map(BTreeMap::keys) {
+            let owner = self.owner(path);
+            let tracked = &mut self.repositories[owner].tracked;
             tracked.set_regular(repository::positions(&tracked.index, path), false);
         }
     }
@@ -163,8 +162,17 @@ impl Scan {
             let staged = if refs.head.is_some() { join(staged) } else { checkout.staged_since(None, None) }?;
             Result::Ok((refs, staged, files))
         })?;
-        let repository =
-            Repository { checkout, prefix, is_tracked, refs, staged, tracked, untracked, git_changed: true };
+        let repository = Repository {
+            checkout,
+            prefix,
+            is_tracked,
+            refs,
+            staged,
+            tracked,
+            untracked,
+            git_changed: true,
+            sent_as_regular: Vec::new(),
+        };
 
         let submodules = repository.tracked.present().map(|(entry, found)| (&entry.path, found, is_tracked));
         let inner = submodules.chain(repository.untracked.iter().map(|(path, found)| (path, found, false)));

@@ -62,7 +62,10 @@ impl Scan {
     /// Notes that the workspace is equal to this scan.
     pub fn settle(&mut self) {
         self.touched = Some(BTreeMap::new());
-        self.repositories.iter_mut().for_each(|repository| repository.git_changed = false);
+        for repository in &mut self.repositories {
+            repository.git_changed = false;
+            repository.tracked.set_regular(std::mem::take(&mut repository.sent_as_regular), true);
+        }
     }
 
     /// Looks for files that have changed with no event, unless each refresh does that anyway.

@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use bstr::{BStr, BString};
 use crabbox_runner::stamp::{Metadata, Stamp, Time};
@@ -74,6 +73,8 @@ pub(crate) struct Repository {
     pub untracked: BTreeMap<BString, Found>,
     /// Whether its index or refs may have changed since the last sync.
     pub git_changed: bool,
+    /// The entries that are regular once the sync under way has arrived.
+    pub sent_as_regular: Vec<usize>,
 }
 
 /// The index's entries with their states, and sums that spare the guards a look at each.
@@ -86,8 +87,8 @@ pub(crate) struct Tracked {
     unusual: BTreeSet<usize>,
     /// A sum over the entries, without their metadata.
     fingerprint: u128,
-    /// Whether each entry was found to say only what its synced file says, and its blob was seen to.
-    regular: Vec<AtomicBool>,
+    /// Whether the runner has each entry as its synced file implies it, and its blob.
+    regular: Vec<bool>,
 }
 
 fn term(entry: &Indexed) -> u128 {
@@ -101,7 +102,7 @@ impl Tracked {
         tracked.size = (0..tracked.states.len()).filter_map(|at| tracked.file_size(at)).collect();
         tracked.unusual = (0..tracked.states.len()).filter(|&at| tracked.is_unusual(at)).collect();
         tracked.fingerprint = tracked.index.iter().map(term).fold(0, u128::wrapping_add);
-        tracked.regular.resize_with(tracked.index.len(), AtomicBool::default);
+        tracked.regular = vec![false; tracked.index.len()];
         tracked
     }
 
@@ -130,7 +131,7 @@ impl Tracked {
         let (mut gone, mut new) = (gone.into_iter().peekable(), new.into_iter().zip(replaced).peekable());
         for (at, old) in index.into_iter().zip(regular).map(Some).chain([None]).enumerate() {
             while let Some(((_, entry), replaced)) = new.next_if(|((before, _), _)| *before == at) {
-                all.extend([(entry, replaced.map_or(State::Hidden, |at| states[at]), false.into())]);
+                all.extend([(entry, replaced.map_or(State::Hidden, |at| states[at]), false)]);
             }
             let kept = old.filter(|_| gone.next_if_eq(&at).is_none());
             all.extend(kept.map(|(entry, is_regular)| (entry, states[at], is_regular)));
@@ -143,13 +144,13 @@ impl Tracked {
         self.fingerprint
     }
 
-    pub fn set_regular(&self, positions: Range<usize>, is_regular: bool) {
-        self.regular[positions].iter().for_each(|flag| flag.store(is_regular, Relaxed));
+    pub fn set_regular(&mut self, positions: impl IntoIterator<Item = usize>, is_regular: bool) {
+        positions.into_iter().for_each(|at| self.regular[at] = is_regular);
     }
 
     /// The positions of the entries that are not known to be regular.
     pub fn doubted(&self) -> Vec<usize> {
-        (0..self.regular.len()).filter(|&at| !self.regular[at].load(Relaxed)).collect()
+        (0..self.regular.len()).filter(|&at| !self.regular[at]).collect()
     }
 
     /// A conflict has several entries for one path. The first stands for it.

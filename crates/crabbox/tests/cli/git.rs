@@ -427,3 +427,26 @@ fn git_agrees_after_random_commands_over_one_link() {
         assert_eq!(there, here, "seed {seed}, round {round}:\n{commands}");
     }
 }
+
+#[test]
+fn an_edit_that_was_undone_leaves_no_trace_in_the_next_index() {
+    let world = crate::world(Runner::Local);
+    (0..20).for_each(|number| world.write(format!("f{number}"), "text\n"));
+    world.commit();
+    for step in ["echo edit >f1", "echo text >f1", "sleep 1; git status", "echo new >f2; git commit -qam new"]
+    {
+        world.sh(step);
+        world.remote("true");
+    }
+    assert_eq!(world.remote("git diff-index --name-only HEAD -- f1"), "");
+}
+
+#[test]
+fn many_nested_repositories_sync_and_may_hold_a_file_of_the_outer_one() {
+    let world = crate::world(Runner::Local);
+    world.sh("for n in $(seq 60); do git init -q --template= n$n; echo $n >n$n/f; done
+        git update-index --add --cacheinfo 100644,$(git hash-object -w n1/f),n1/f; git commit -qm outer");
+    let mut run = world.command("sh");
+    run.args(["-c", "ulimit -n 48; exec \"$@\"", "sh", crate::CRABBOX, "run", "--", "git", "ls-files"]);
+    assert_eq!(Outcome::of(&mut run).success().stdout, "n1/f\n");
+}
