@@ -10,6 +10,7 @@ mod held;
 mod release;
 mod route;
 mod store;
+mod tally;
 mod warden;
 
 pub use acquire::Order;
@@ -17,4 +18,5 @@ pub use claim::{Claim, Release};
 pub use held::Held;
 pub use release::Released;
 pub use store::{Leases, Problem};
+pub use tally::Tally;
 pub use warden::WARDEN_ARGUMENT;

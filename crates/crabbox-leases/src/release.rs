@@ -120,6 +120,7 @@ impl Leases {
             _ = fs::remove_dir_all(self.folders.keys.join(lease_id));
         }
         self.update(lease_id, |claim| {
+            claim.iter().for_each(|claim| self.note_end(claim));
             let tombstone = claim.take().and_then(|claim| claim.fixed_create_intent).map(|mut intent| {
                 intent.state = RELEASED.into();
                 let Claim { lease_id, provider, slug, .. } = released.clone();

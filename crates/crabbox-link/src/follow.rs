@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use crabbox_core::{Error, ErrorKind, Result, units};
 use crabbox_runner::wire::{
-    self, Control, Event, Exit, Feedback, Follow, Reply, Request, Role, Start, Stream,
+    self, Control, Event, Exit, Feedback, Follow, Reply, Request, Role, Sample, Start, Stream,
 };
 use crabbox_runner::{FRAME_COST, frame, locked};
 
@@ -34,7 +34,7 @@ pub enum Happening<'a> {
     Dropped(u64),
     LoginSkipped,
     Output(Stream, &'a [u8]),
-    Exited(Exit),
+    Exited(Exit, Vec<Sample>),
 }
 
 /// Reaches the command from any thread.
@@ -271,12 +271,17 @@ impl Following {
         self.follow.from += 1;
         Ok(match event {
             Event::LoginSkipped => Happening::LoginSkipped,
-            Event::Exited(exit) => Happening::Exited(exit),
+            Event::Exited(exit, samples) => Happening::Exited(exit, samples),
             Event::Output(stream, length) => {
                 self.unreceipted += length + FRAME_COST;
                 Happening::Output(stream, &self.buffer[..length])
             }
         })
+    }
+
+    /// Starts with the last output. To keep that without a copy, swap it for any other.
+    pub fn buffer(&mut self) -> &mut Vec<u8> {
+        &mut self.buffer
     }
 
     /// Says that we have what we came for, which frees the link for the next run.

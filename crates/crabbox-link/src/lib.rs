@@ -11,6 +11,7 @@ mod access;
 mod client;
 mod connection;
 mod follow;
+mod gather;
 mod job;
 mod keeper;
 mod launch;
@@ -23,6 +24,7 @@ mod transport;
 
 pub use client::{Client, Outcome, cache_folder, dismiss, is_linked};
 pub use follow::{Controller, Following, Happening};
+pub use gather::{Found, MOST_GATHERED_BYTES, Wanted, starting_line};
 pub use job::{Job, Notice, ROOT_VARIABLE, Sync, Synced, Task};
 pub use launch::Place;
 pub use server::{LINK_ARGUMENT, close_inherited_files, serve};

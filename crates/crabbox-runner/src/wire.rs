@@ -20,7 +20,7 @@ use crate::tree::{Digest, Entry, Kind, Tree, TreeId};
 /// Starts the line that opens the stream. Whatever a login script printed before it is skipped.
 pub const GREETING: &str = "\u{1e}crabbox:";
 /// Follows the greeting. The number changes with any change to the types here.
-pub const HELLO: &str = "helper 4";
+pub const HELLO: &str = "helper 5";
 
 /// How much input may be on its way to a command that is not reading, so that signals get through.
 pub const INPUT_WINDOW: u64 = 4 << 20;
@@ -106,6 +106,8 @@ pub struct Start {
     pub timeout: Option<Duration>,
     /// How long the run lasts with nobody following it. A detached run has no such limit.
     pub grace: Option<Duration>,
+    /// Whether the workspace stays locked until the driver leaves, so that it can fetch the run's files.
+    pub holds: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -221,7 +223,37 @@ pub enum Event {
     LoginSkipped,
     /// Followed by this many raw bytes.
     Output(Stream, usize),
-    Exited(Exit),
+    Exited(Exit, Vec<Sample>),
+}
+
+/// The runner's state at one moment.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Sample {
+    /// Over 1, 5 and 15 minutes.
+    pub load: [f64; 3],
+    pub uptime_seconds: f64,
+    /// The used and the total bytes.
+    pub memory: [u64; 2],
+    pub disk: [u64; 2],
+    /// Zero if that is not known.
+    pub cpus: u64,
+}
+
+impl Sample {
+    /// From the loads and the uptime as Linux prints them, and from sizes in KiB.
+    pub fn new<'a>(
+        mut numbers: impl Iterator<Item = &'a str>,
+        [memory, available, disk, disk_used, cpus]: [u64; 5],
+    ) -> Option<Self> {
+        let mut next = || numbers.next()?.parse().ok().filter(|number: &f64| number.is_finite());
+        Some(Self {
+            load: [next()?, next()?, next()?],
+            uptime_seconds: next()?,
+            memory: [memory.checked_sub(available)? << 10, memory << 10],
+            disk: [disk_used << 10, disk << 10],
+            cpus,
+        })
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

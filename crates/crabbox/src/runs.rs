@@ -1,92 +1,71 @@
-//! The local record of each run: lines of JSON, of which each adds fields to the first.
+//! Whose the recorded runs are, and their records as JSON.
 
-use std::fs::{self, DirBuilder, File};
-use std::io::Write;
-use std::os::unix::fs::DirBuilderExt;
-use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::env;
+use std::process::Command;
 
-use crabbox_core::{Context, ErrorKind, Result, id};
-use crabbox_link::Address;
-use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use crabbox_evidence::{Record, State, timestamp};
+use serde_json::{Value, json};
 
-const KEPT_FOR: Duration = Duration::from_secs(30 * 24 * 3600);
-
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Record {
-    pub run_id: String,
-    pub lease_id: String,
-    pub slug: String,
-    pub provider: String,
-    pub repo_root: String,
-    pub address: Address,
-    pub work_root: String,
-    pub command: Vec<String>,
-    pub detached: bool,
-    pub started_at: String,
-    /// Set once the runner has told how it ended.
-    #[serde(skip_serializing)]
-    pub exit_code: Option<u8>,
+pub struct Identity {
+    pub owner: String,
+    pub org: String,
 }
 
-pub struct Runs(PathBuf);
+impl Identity {
+    /// Empty where no variable says, so that a run need not ask Git.
+    pub fn given() -> Self {
+        let [owner, org] = ["CRABBOX_OWNER", "CRABBOX_ORG"].map(|name| env::var(name).unwrap_or_default());
+        Self { owner: owner.trim().into(), org: org.trim().into() }
+    }
 
-pub fn now() -> String {
-    humantime::format_rfc3339_millis(SystemTime::now()).to_string()
+    /// Stands for whatever a record leaves empty.
+    pub fn usual() -> Self {
+        let answer = Command::new("git").args(["config", "user.email"]).output();
+        let email = answer.map(|it| String::from_utf8_lossy(it.stdout.trim_ascii()).into_owned());
+        Self { owner: or(&email.unwrap_or_default(), "unknown").into(), org: "unknown".into() }
+    }
 }
 
-impl Runs {
-    pub fn of(state: &Path) -> Self {
-        Self(state.join("runs"))
-    }
+pub fn or<'a>(text: &'a str, otherwise: &'a str) -> &'a str {
+    if text.is_empty() { otherwise } else { text }
+}
 
-    fn file(&self, run_id: &str) -> PathBuf {
-        self.0.join(format!("{run_id}.jsonl"))
-    }
+pub fn without_nulls(mut object: Value) -> Value {
+    object.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
+    object
+}
 
-    pub fn add(&self, run_id: &str, fields: &impl Serialize) -> Result<()> {
-        let append = || {
-            DirBuilder::new().recursive(true).mode(0o700).create(&self.0)?;
-            let line = serde_json::to_string(fields)? + "\n";
-            File::options().create(true).append(true).open(self.file(run_id))?.write_all(line.as_bytes())
-        };
-        (append().context(ErrorKind::Other, || format!("record the run in {}", self.0.display())))
-            .map_err(|error| error.hint("set XDG_STATE_HOME to a folder that you can write"))
+pub fn phase(record: &Record) -> &'static str {
+    match record.state() {
+        State::Running if record.command_at.is_some() => "command",
+        State::Running => "sync",
+        _ if record.exit_code.is_none() => "lost",
+        _ if record.released_at.is_some() => "released",
+        state => state.name(),
     }
+}
 
-    /// The folder for the files that a run's pull replaces.
-    pub fn backups(&self, run_id: &str) -> PathBuf {
-        self.0.join(format!("{run_id}.replaced"))
-    }
+pub fn duration_ms(record: &Record) -> Option<u64> {
+    Some(record.ended_at?.saturating_sub(record.started_at))
+}
 
-    /// For a run that never started.
-    pub fn forget(&self, run_id: &str) {
-        _ = fs::remove_file(self.file(run_id));
-    }
-
-    pub fn find(&self, run_id: &str) -> Result<Record> {
-        let unknown = || {
-            let error = ErrorKind::NotFound.error(format!("this machine has no record of a run {run_id:?}"));
-            error.hint("give the id that `crabbox run` printed, such as run_0123456789ab")
-        };
-        let text = id::is_run_id(run_id).then(|| fs::read_to_string(self.file(run_id)).ok()).flatten();
-        let text = text.ok_or_else(unknown)?;
-        // A line that a crash cut short adds nothing.
-        let lines = text.lines().filter_map(|line| serde_json::from_str::<Map<_, _>>(line).ok());
-        serde_json::from_value(Value::Object(lines.flatten().collect()))
-            .context(ErrorKind::Other, || format!("read {}", self.file(run_id).display()))
-    }
-
-    /// Removes old records, once in some hundred calls, so that no usual run pays for it.
-    pub fn prune_sometimes(&self) {
-        let entries = (fastrand::u8(..) == 0).then(|| fs::read_dir(&self.0).ok()).flatten();
-        for entry in entries.into_iter().flatten().flatten() {
-            let age = entry.metadata().and_then(|it| it.modified()).ok().and_then(|time| time.elapsed().ok());
-            if age.is_some_and(|age| age > KEPT_FOR) {
-                _ = fs::remove_file(entry.path()).or_else(|_| fs::remove_dir_all(entry.path()));
-            }
-        }
-    }
+pub fn json(record: &Record, usual: &Identity) -> Value {
+    let samples = &record.samples;
+    let telemetry =
+        samples.first().map(|it| json!({ "start": it, "end": samples.last(), "samples": samples }));
+    let last_event = record.released_at.or(record.ended_at).or(record.command_at).unwrap_or(record.leased_at);
+    without_nulls(json!({
+        "id": record.run_id, "leaseID": record.lease_id, "slug": record.slug,
+        "owner": or(&record.owner, &usual.owner), "org": or(&record.org, &usual.org),
+        "provider": record.provider, "class": record.class, "serverType": record.server_type,
+        "command": record.command, "label": Some(&record.label).filter(|label| !label.is_empty()),
+        "state": record.state().name(), "phase": phase(record), "exitCode": record.exit_code,
+        "syncMs": record.command_at.map(|at| at.saturating_sub(record.leased_at)),
+        "commandMs": record.command_ms, "durationMs": duration_ms(record),
+        "logBytes": record.log_bytes, "logTruncated": record.log_truncated,
+        "results": record.results, "telemetry": telemetry,
+        "startedAt": timestamp(record.started_at), "lastEventAt": timestamp(last_event),
+        "endedAt": record.ended_at.map(timestamp),
+        "repoPath": record.repo_root, "treeDigest": record.tree_digest, "ending": record.ending, "error": record.error,
+    }))
 }

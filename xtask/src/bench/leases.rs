@@ -1,16 +1,18 @@
-//! What leases cost: a one-shot container, and a long list.
+//! What leases cost: a one-shot container, a long list and a long history.
 
 use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use crabbox_testkit::{Cloud, Outcome, Vendor};
+use crabbox_evidence::{Filter, History, Record};
+use crabbox_testkit::{Cloud, Outcome, Runner, Vendor, World};
 
 use super::Options;
 use super::speed::{Race, timed};
 use super::table::Table;
 
 const CLAIMS: u64 = 1000;
+const RUNS: u64 = 100_000;
 
 pub fn container(program: &Path, options: &Options, table: &mut Table) {
     let mut cloud = Cloud::new(program, Vendor::Container);
@@ -42,4 +44,27 @@ pub fn list(program: &Path, options: &Options, table: &mut Table) {
     let mut race = Race::default();
     (0..options.repeats).for_each(|_| race.lap(&[()], |()| timed(list)));
     table.add(format!("`list` with {CLAIMS} claims"), race.cells());
+    history(program, options, table);
+}
+
+fn history(program: &Path, options: &Options, table: &mut Table) {
+    let world = World::new(program, Runner::Local);
+    world.remote("true");
+    let history = History::of(&world.home.join(".local/state/crabbox"));
+    let real = history.search(&Filter::default(), 1).unwrap().remove(0);
+    // Only the oldest of these has failed, and it alone had its lease.
+    for number in 1..RUNS {
+        let (run_id, lease_id) = (format!("run_{number:012x}"), format!("cbx_{:012x}", number.ilog2()));
+        let exit_code = Some((number == 1).into());
+        history.begin(Record { run_id, lease_id, exit_code, ..real.clone() }).unwrap().end();
+    }
+    for (words, lines) in
+        [("history", 50), ("history --state failed", 1), ("history --lease cbx_000000000000", 1)]
+    {
+        let arguments: Vec<_> = words.split(' ').collect();
+        let ask = || assert_eq!(Outcome::of(&mut world.crabbox(&arguments)).stdout.lines().count(), lines);
+        let mut race = Race::default();
+        (0..options.repeats).for_each(|_| race.lap(&[()], |()| timed(ask)));
+        table.add(format!("`{words}` with {RUNS} runs"), race.cells());
+    }
 }

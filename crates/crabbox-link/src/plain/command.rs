@@ -14,7 +14,7 @@ use crabbox_core::{Context, Error, ErrorKind, Result, shell};
 use crabbox_runner::command::{INTERRUPTED, KILLED, LINGER, OWN_GRACE, login, terminal};
 use crabbox_runner::frame;
 use crabbox_runner::wire::{
-    Control as Order, Ending, Event, Exit, Feedback, Reply, Request, Signal, Start, Stream, Streams,
+    Control as Order, Ending, Event, Exit, Feedback, Reply, Request, Sample, Signal, Start, Stream, Streams,
 };
 
 use super::control::Control;
@@ -39,8 +39,8 @@ enum Wake {
     Began(String),
     /// Whether the login files returned.
     Ready(bool),
-    /// A stream reached its last mark, which on stdout has the status.
-    Marked(Option<u8>),
+    /// A stream reached its last mark, which on stdout has the status and the samples.
+    Marked(String),
     /// A stream ended, and whether that was after its last mark.
     Closed(bool),
     Order(Order),
@@ -127,7 +127,7 @@ impl Shell {
         self.stdin.write_all(&login::line(&[prelude, &start.script].concat())).map_err(|_| lost())?;
         self.gates.iter().for_each(|gate| _ = gate.send(replies.clone()));
         let waker = self.waker.clone();
-        thread::spawn(move || {
+        let driver = thread::spawn(move || {
             while let Ok(request) = frame::read(&mut requests) {
                 if let Request::Run(Feedback::Control(_, order)) = request {
                     _ = waker.send(Wake::Order(order));
@@ -135,10 +135,11 @@ impl Shell {
             }
             waker.send(Wake::Abandoned)
         });
-        let exit = self.supervise(&mut control, start.timeout, replies)?;
+        let exited = self.supervise(&mut control, start.timeout, replies)?;
         control.tell(br#"rm -f "$state/running""#);
-        drop(control);
-        replies.send(&Reply::Event(Event::Exited(exit)));
+        let held = start.holds.then_some(control);
+        replies.send(&Reply::Event(exited));
+        _ = held.as_ref().map(|_| driver.join());
         Ok(())
     }
 
@@ -147,13 +148,13 @@ impl Shell {
         control: &mut Control,
         timeout: Option<Duration>,
         replies: &Replies,
-    ) -> Result<Exit> {
+    ) -> Result<Event> {
         let share = || self.stdin.try_clone().context(ErrorKind::Other, || "share the command's input");
         let terminal = matches!(self.streams, Streams::Terminal(_)).then(share).transpose()?;
         let stdin = std::mem::replace(&mut self.stdin, File::open("/dev/null").map_err(|_| lost())?);
         let mut input = Some(feed(stdin, replies.clone()));
         let (mut unmarked, mut open) = (self.gates.len(), self.gates.len());
-        let (mut status, mut stopped, mut deadline) = (None, false, None::<Instant>);
+        let (mut last_words, mut stopped, mut deadline) = (String::new(), false, None::<Instant>);
         let (mut ending, timeout_at) = (Ending::Exited, timeout.map(|timeout| Instant::now() + timeout));
         while open > 0 {
             let until = deadline.or(timeout_at);
@@ -182,7 +183,7 @@ impl Shell {
                     (stopped, deadline) = (true, Instant::now().checked_add(grace));
                 }
                 Ok(Wake::Marked(said)) => {
-                    (status, unmarked) = (status.or(said), unmarked - 1);
+                    (last_words, unmarked) = (last_words + &said, unmarked - 1);
                     if unmarked == 0 {
                         deadline = Some(Instant::now() + if stopped { Duration::ZERO } else { LINGER });
                     }
@@ -192,12 +193,23 @@ impl Shell {
                 Err(_) => break,
             }
         }
+        let mut parts = last_words.split(';');
+        let status = parts.next().and_then(|status| status.parse().ok());
         if stopped || (terminal.is_some() && status == Some(INTERRUPTED)) {
             self.end_all(control)?;
         }
         let ending = if stopped && ending == Ending::Exited { Ending::Stopped } else { ending };
-        Ok(Exit { status: status.unwrap_or(KILLED), ending })
+        Ok(Event::Exited(
+            Exit { status: status.unwrap_or(KILLED), ending },
+            parts.filter_map(sample).collect(),
+        ))
     }
+}
+
+/// Reads what `sample` in `run.sh` prints.
+fn sample(text: &str) -> Option<Sample> {
+    let size = |position| text.split(' ').nth(position)?.parse().ok();
+    Sample::new(text.split(' '), [size(4)?, size(5)?, size(6)?, size(7)?, 0])
 }
 
 /// Follows one stream through its marks. `None` if it ends before the last one.
@@ -223,7 +235,7 @@ fn read_output(
         }
     };
     let last = pass_until(&mut reader, mark, deliver).and_then(|()| rest_of_line(&mut reader)).ok()?;
-    _ = waker.send(Wake::Marked(last.parse().ok()));
+    _ = waker.send(Wake::Marked(last));
     // There is no further mark: this passes on what the command's last children still write.
     _ = pass_until(&mut reader, mark, deliver);
     Some(())

@@ -36,7 +36,7 @@ impl Replies {
 }
 
 /// Text that no command or file name will hold by chance.
-fn new_mark() -> String {
+pub(crate) fn new_mark() -> String {
     format!("\u{1e}{:032x}", fastrand::u128(..))
 }
 

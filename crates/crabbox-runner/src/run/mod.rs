@@ -5,6 +5,7 @@
 
 mod files;
 mod followers;
+mod gauge;
 mod memory;
 mod spool;
 mod supervisor;

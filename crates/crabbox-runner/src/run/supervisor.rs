@@ -17,6 +17,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use super::followers::Followers;
+use super::gauge::Gauge;
 use super::memory::Kills;
 use super::spool::Spool;
 use super::{Order, RunFiles};
@@ -33,6 +34,7 @@ pub(super) struct Run {
     pub spool: Spool,
     /// `None` if it is detached.
     pub grace: Option<Duration>,
+    gauge: Gauge,
     state: Mutex<State>,
     changed: Condvar,
 }
@@ -96,7 +98,8 @@ pub(crate) fn supervise() -> io::Result<()> {
 
     let (input, pending_input) = mpsc::channel();
     let state = State { leader: Some(leader), input: Some(input), ..State::default() }.into();
-    let run = Run { spool: Spool::default(), grace: order.start.grace, state, changed: Condvar::new() };
+    let (spool, gauge, changed) = Default::default();
+    let run = Run { spool, grace: order.start.grace, gauge, state, changed };
     let run: &'static Run = Box::leak(run.into());
     let started = run.start(shell, &family, &order.start, || {
         run.serve(
@@ -108,14 +111,21 @@ pub(crate) fn supervise() -> io::Result<()> {
         thread::spawn(|| listener.map(|listener| run.admit_followers(listener)));
         thread::spawn(|| run.keep_time());
         thread::spawn(|| run.heed(signals));
+        thread::spawn(|| run.gauge.keep_sampling());
     });
+    let mut lock = Some(lock);
     let exit = started.map(|process| {
         run.attend(process, pending_input, kills, || {
             _ = fs::remove_file(&order.running);
-            lock.release();
+            lock.take_if(|_| !order.start.holds).into_iter().for_each(Lock::release);
         })
     });
-    run.spool.finish(&exit.map_or_else(Reply::Failed, |exit| Reply::Event(Event::Exited(exit))));
+    let last = exit.map(|exit| Reply::Event(Event::Exited(exit, run.gauge.finish())));
+    run.spool.finish(&last.unwrap_or_else(Reply::Failed));
+    if let Some(lock) = lock {
+        drop(run.changed.wait_while(locked(&run.state), |state| state.followers.has(Role::Driver)));
+        lock.release();
+    }
 
     let is_followed = |state: &mut State| state.followers.alone_since.is_none();
     if run.grace.is_some() {

@@ -2,18 +2,19 @@
 
 use std::time::Instant;
 
-use crabbox_core::{Error, ErrorKind, Result, id};
+use crabbox_core::{Context, Error, ErrorKind, Result, id};
+use crabbox_evidence::{History, Mask, Record};
 use crabbox_leases::Leases;
-use crabbox_link::{Following, Place};
+use crabbox_link::{Address, Following, Place};
 use crabbox_runner::wire::{Ending, Exit, Role};
 
+use super::run::evidence::{Plan, Recording};
 use super::run::notices::Notices;
-use super::run::report::Report;
+use super::run::report::{Report, Scene};
 use super::run::stop::Reason;
 use super::run::{job, streams};
 use crate::args::RunId;
 use crate::config;
-use crate::runs::{Record, Runs};
 use crate::ui::Ui;
 
 pub fn attach(run: &RunId, timing_json: bool, ui: &Ui) -> Result<u8> {
@@ -26,14 +27,14 @@ pub fn attach(run: &RunId, timing_json: bool, ui: &Ui) -> Result<u8> {
         );
     }
     if let Some(status) = record.exit_code.filter(|_| !record.detached || is_gone) {
-        ui.line(format!(
-            "{} has ended with status {status}, and its output has been delivered",
-            record.run_id
-        ));
+        let run_id = &record.run_id;
+        ui.line(format!("{run_id} has ended with status {status}; `crabbox logs {run_id}` shows its output"));
         return Ok(status);
     }
     let outcome = follow(&record, Role::Viewer, &mut report, ui).map(Some);
-    Ok(report.finish(&outcome, false, timing_json, ui))
+    let status = report.finish(&outcome, false, timing_json, ui);
+    // The first to collect it may have found more against it than the command's own status.
+    Ok(record.exit_code.filter(|_| status == 0).unwrap_or(status))
 }
 
 pub fn cancel(run: &RunId, ui: &Ui) -> Result<()> {
@@ -56,41 +57,59 @@ pub fn cancel(run: &RunId, ui: &Ui) -> Result<()> {
 }
 
 fn find(run: &RunId) -> Result<(Record, Report)> {
-    let record = Runs::of(&config::folders()?.state).find(run.get())?;
+    let record = History::of(&config::folders()?.state).find(run.get())?;
     let mut report = Report::new(record.repo_root.as_ref());
     (report.run_id, report.provider) = (record.run_id.clone(), record.provider.clone());
     (report.lease_id, report.slug) = (record.lease_id.clone(), record.slug.clone());
+    (report.label, report.phases) = (record.label.clone(), Some(Default::default()));
     Ok((record, report))
 }
 
 fn follow(record: &Record, role: Role, report: &mut Report, ui: &Ui) -> Result<Exit> {
     let (folders, notices, started) = (config::folders()?, Notices::new(ui, false), Instant::now());
+    let address = serde_json::from_value::<Address>(record.address.clone());
     let place = Place {
         checkout: record.repo_root.clone().into(),
-        transport: record.address.clone().resolve()?,
+        transport: address.context(ErrorKind::Other, || "read where the run is")?.resolve()?,
         work_root: record.work_root.clone(),
         lease_id: record.lease_id.clone(),
         helpers: job::helpers(),
         cache: Default::default(),
     };
-    let mut run = Following::join(place, &record.run_id, role, &|notice| notices.show(notice))?;
+    let mut run = Following::join(place.clone(), &record.run_id, role, &|notice| notices.show(notice))?;
+    // Whoever else is following the run keeps its record.
+    let journal = History::of(&folders.state).resume(&record.run_id);
+    let plan = Plan::default();
+    report.recording = journal.map(|journal| Recording::new(journal, Mask::default()));
     if role == Role::Viewer {
         ui.end_progress();
+        let has_log_to_keep = |it: &&mut Recording| !it.record().has_secrets && !it.record().has_whole_log;
+        report
+            .recording
+            .iter_mut()
+            .filter(has_log_to_keep)
+            .try_for_each(|recording| recording.listen(&plan))?;
     }
     // A viewer that leaves changes nothing for the run.
     let leave = || std::process::exit(Reason::OutputClosed.exit_code().into());
-    let exit = streams::relay(&mut run, ui, &notices, Some(&mut report.phases), leave);
+    let exit = streams::relay(&mut run, ui, &notices, report, leave);
     report.command = Some(started.elapsed());
-    if let Ok(exit) = exit {
-        run.leave();
-        report.record_end(&Runs::of(&folders.state), exit);
+    match &exit {
+        Ok(exit) => {
+            report.settle(
+                *exit,
+                &Scene { place: &place, plan: &plan, is_doomed: false, is_verbose: false, ui },
+            );
+            run.leave();
+        }
+        Err(error) if error.kind == ErrorKind::RunnerGone => report.record_failure(error),
+        Err(_) => {}
     }
     if record.detached && exit.as_ref().err().is_none_or(|error| error.kind == ErrorKind::RunnerGone) {
         let leases = Leases::new(&folders);
         leases.note_detached_run(&record.lease_id, &record.run_id, false)?;
         if leases.get(&record.lease_id)?.is_some_and(|claim| claim.is_managed()) {
-            report.released =
-                leases.collect(&record.lease_id, None).transpose().map(|released| released.map(drop));
+            report.note_release(leases.collect(&record.lease_id, None).transpose().map(|it| it.map(drop)));
             report.released.iter().filter_map(|it| it.as_ref().err()).for_each(|error| ui.line(error));
         }
     }

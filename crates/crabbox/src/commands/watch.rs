@@ -46,6 +46,8 @@ fn repeat(
         let seen = scan.signature();
         let (report, outcome) = attempt(&arguments.run, &project, ui, &stopper, tenancy);
         let status = report.finish(&outcome, arguments.run.verbose, arguments.run.timing_json, ui);
+        // Letting go of the record tells others that nobody follows the run any more.
+        drop(report);
         let may_pass = |error: &Error| {
             runs > 1
                 && matches!(

@@ -4,13 +4,14 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// Each may depend only on those before it.
-const CRATES: [&str; 7] = [
+const CRATES: [&str; 8] = [
     "crabbox-core",
     "crabbox-runner",
     "crabbox-sync",
     "crabbox-link",
     "crabbox-providers",
     "crabbox-leases",
+    "crabbox-evidence",
     "crabbox",
 ];
 const LONGEST_FILE: usize = 600;

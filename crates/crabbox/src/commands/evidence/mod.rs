@@ -1,14 +1,67 @@
 //! The commands that show what past runs did.
 
+mod events;
+mod history;
+pub mod results;
+mod usage;
+
+use std::path::Path;
+
 use crabbox_core::Result;
 use crabbox_core::settings::Setting;
+use crabbox_core::settings::Shape::{List, Switch};
+use crabbox_evidence::{History, receipt};
+use crabbox_leases::Leases;
+use serde_json::json;
 
 use crate::args::evidence::EvidenceCommand;
+use crate::config;
 use crate::project::Project;
-use crate::ui::Ui;
+use crate::runs::without_nulls;
+use crate::ui::{Ui, print_json, print_lines};
 
-pub static SETTINGS: &[&Setting] = &[];
+pub static JUNIT: Setting = Setting::new("results.junit", List, "The JUnit files to read after a run")
+    .variable("CRABBOX_RESULTS_JUNIT");
+pub static FINDS_RESULTS: Setting =
+    Setting::new("results.auto", Switch, "Find the JUnit files that a run writes")
+        .default("false")
+        .variable("CRABBOX_RESULTS_AUTO")
+        .flag("results-auto");
+pub static FAILS_WITH_TESTS: Setting =
+    Setting::new("results.failOnFailures", Switch, "Exit with 1 if those list a failed test")
+        .default("false")
+        .variable("CRABBOX_RESULTS_FAIL_ON_FAILURES")
+        .flag("fail-on-test-failures");
+pub static SETTINGS: &[&Setting] = &[&JUNIT, &FINDS_RESULTS, &FAILS_WITH_TESTS];
 
-pub fn act(command: EvidenceCommand, _project: impl Fn() -> Result<Project>, _ui: &Ui) -> Result<u8> {
-    match command {}
+/// None of them depends on a checkout or its config.
+pub fn act(command: EvidenceCommand, _project: impl Fn() -> Result<Project>, ui: &Ui) -> Result<u8> {
+    let folders = config::folders()?;
+    let history = History::of(&folders.state);
+    match command {
+        EvidenceCommand::History(search) => history::list(&history, &search, ui)?,
+        EvidenceCommand::Logs { run, tail, json } => history::logs(&history, run.get(), tail, json, ui)?,
+        EvidenceCommand::Events(arguments) => events::list(&history, &arguments, ui)?,
+        EvidenceCommand::Results { run, failed_only, json } => {
+            results::show(&history.find(run.get())?, failed_only, json)?;
+        }
+        EvidenceCommand::Usage(arguments) => usage::show(&Leases::new(&folders), &arguments)?,
+        EvidenceCommand::Verify { receipt, json } => return verify(&receipt, json),
+    }
+    Ok(0)
+}
+
+fn verify(file: &Path, as_json: bool) -> Result<u8> {
+    let receipt::Verdict { is_intact, signer, tree_digest } = receipt::verify(file)?;
+    let (tree, facts) = (tree_digest.filter(|_| is_intact), format!("{} signer={signer}", file.display()));
+    if as_json {
+        let answer = json!({ "ok": is_intact, "signer": signer, "trust": "self-signed", "treeDigest": tree });
+        print_json(&without_nulls(answer))?;
+    } else if is_intact {
+        let tree = tree.map(|digest| format!(" tree={digest}")).unwrap_or_default();
+        print_lines([format!("PASS {facts} trust=self-signed{tree}")])?;
+    } else {
+        print_lines([format!("FAIL {facts} trust=self-signed: signature mismatch")])?;
+    }
+    Ok((!is_intact).into())
 }

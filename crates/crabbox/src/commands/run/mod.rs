@@ -2,6 +2,7 @@
 
 mod dotenv;
 mod environment;
+pub mod evidence;
 mod invocation;
 pub mod job;
 pub mod notices;
@@ -11,21 +12,24 @@ pub mod streams;
 
 use std::time::{Duration, Instant};
 
+use bstr::ByteSlice;
 use crabbox_core::{ErrorKind, Result, id};
+use crabbox_evidence::{History, Mask, Record};
 use crabbox_link::{Client, Following, Happening, Notice, Outcome, Place, Task};
 use crabbox_runner::wire::{Ending, Exit, Start};
 use crabbox_sync::Rules;
 use serde_json::json;
 
 use self::environment::Environment;
+use self::evidence::{Plan, Recording};
 use self::invocation::Invocation;
 use self::notices::Notices;
-use self::report::Report;
+use self::report::{Report, Scene};
 use self::stop::Stopper;
 use crate::args::Run;
 use crate::config::keys;
 use crate::project::Project;
-use crate::runs::{self, Record, Runs};
+use crate::runs::Identity;
 use crate::tenancy::{Occasion, Tenancy};
 use crate::ui::{Ui, print};
 
@@ -37,7 +41,7 @@ const PAUSE: Duration = Duration::from_millis(100);
 pub fn run(arguments: &Run, project: &Project, ui: &Ui) -> Result<u8> {
     let (stopper, mut tenancy) = (Stopper::listen(ui)?, Tenancy::new(&arguments.terms, project));
     let (mut report, outcome) = attempt(arguments, project, ui, &stopper, &mut tenancy);
-    report.released = tenancy.end(report.has_passed(&outcome), &project.settings, ui);
+    report.note_release(tenancy.end(report.has_passed(&outcome), &project.settings, ui));
     Ok(report.finish(&outcome, arguments.verbose, arguments.timing_json, ui))
 }
 
@@ -50,17 +54,31 @@ pub fn attempt(
     tenancy: &mut Tenancy,
 ) -> (Report, Result<Option<Exit>>) {
     let mut report = Report::new(&project.root);
-    let (notices, runs) = (Notices::new(ui, arguments.verbose), Runs::of(&project.folders.state));
+    let (notices, history) = (Notices::new(ui, arguments.verbose), History::of(&project.folders.state));
     let outcome =
-        Runner { arguments, project, ui, stopper, notices, runs, tenancy, report: &mut report }.run();
+        Runner { arguments, project, ui, stopper, notices, history, tenancy, report: &mut report }.run();
     // The machine may have gone or moved behind its link's back.
     let is_unreachable = outcome.as_ref().is_err_and(|error| error.kind == ErrorKind::Unreachable);
     if is_unreachable && report.command.is_none() && !arguments.script_stdin && tenancy.doubt() {
+        report.recording.into_iter().for_each(Recording::forget);
         return attempt(arguments, project, ui, stopper, tenancy);
     }
+    outcome.as_ref().err().inspect(|error| report.record_failure(error));
     report.stopped = stopper.reason();
     stopper.release();
     (report, outcome)
+}
+
+/// Read from the text that sets the variables, so that no source of one is missed.
+fn mask(environment: &Environment) -> Mask {
+    let nothing = String::new();
+    let exports = environment.exports([("_", &nothing); 3]);
+    let lines = exports.lines().filter(|line| !line.starts_with(b"export TERM="));
+    Mask::new(lines.map(|line| {
+        let assigned = line.strip_prefix(b"export ").and_then(|line| line.split_once_str("='"));
+        let quoted = assigned.map_or(line, |(_, quoted)| quoted);
+        quoted.strip_suffix(b"'").unwrap_or(quoted).replace(r"'\''", "'")
+    }))
 }
 
 struct Runner<'a, 't> {
@@ -69,7 +87,7 @@ struct Runner<'a, 't> {
     ui: &'a Ui,
     stopper: &'a Stopper,
     notices: Notices<'a>,
-    runs: Runs,
+    history: History,
     tenancy: &'a mut Tenancy<'t>,
     report: &'a mut Report,
 }
@@ -83,14 +101,17 @@ impl Runner<'_, '_> {
             ui.warn("--sync-only runs nothing, so the command is left out");
         }
         let environment = Environment::new(arguments, &project.settings, ui)?;
+        let (plan, mask) = (Plan::new(arguments, project, ui)?, mask(&environment));
+        (self.report.label, self.report.timing_record) = (mask.text(&plan.label), plan.timing_record.clone());
         let sync = (!arguments.no_sync).then(|| job::sync(arguments, project)).transpose()?;
-        let (lease, client) = self.lease()?;
+        let (lease, client, is_doomed) = self.lease()?;
         if let Some(names) = environment.names().filter(|_| invocation.is_some()) {
             ui.line(format!(
                 "env forwarding provider={} behavior=forwarded vars={names}",
                 self.report.provider
             ));
         }
+        let prelude = plan.collection.has_reports().then(crabbox_link::starting_line).unwrap_or_default();
         let command = self.persist(|runner| {
             // A new id each time, since the runner is told never to start one that was given up.
             let run_id = id::run_id(fastrand::u64(..));
@@ -100,14 +121,22 @@ impl Runner<'_, '_> {
                 ("CRABBOX_SLUG", &runner.report.slug),
             ];
             let start = invocation.as_ref().map(|invocation| Start {
-                script: invocation.script(arguments, &environment.exports(own)).into(),
+                script: [prelude.as_bytes(), &invocation.script(arguments, &environment.exports(own))]
+                    .concat()
+                    .into(),
                 streams: streams::wanted(arguments),
                 timeout: arguments.timeout.filter(|timeout| !timeout.is_zero()),
                 grace: (!arguments.detach).then(|| project.settings.duration(&keys::GRACE)),
+                holds: !plan.collection.is_empty(),
             });
             runner.report.run_id = run_id;
+            runner.report.recording.take().into_iter().for_each(Recording::forget);
+            if start.is_some() {
+                let journal = runner.history.begin(runner.record(&lease, &plan, &mask))?;
+                runner.report.recording = Some(Recording::new(journal, mask.clone()));
+            }
             let upload = invocation.as_ref().and_then(Invocation::upload);
-            runner.start(&client, &lease, Task::Run { sync: sync.clone(), upload, start })
+            runner.start(&client, Task::Run { sync: sync.clone(), upload, start })
         })?;
         ui.end_progress();
         let Some(command) = command else {
@@ -116,7 +145,8 @@ impl Runner<'_, '_> {
         if arguments.detach {
             return self.detach(command).map(|()| None);
         }
-        let exit = self.attend(command)?;
+        let scene = Scene { place: &lease, plan: &plan, is_doomed, is_verbose: arguments.verbose, ui };
+        let exit = self.attend(command, &scene)?;
         match sync.filter(|_| arguments.pull) {
             Some(sync) if exit.ending == Ending::Exited && self.stopper.reason().is_none() => {
                 self.pull(&client, sync.rules)?
@@ -127,7 +157,8 @@ impl Runner<'_, '_> {
         Ok(Some(exit))
     }
 
-    fn lease(&mut self) -> Result<(Place, Client)> {
+    /// Also returns whether its machine may be deleted after the run.
+    fn lease(&mut self) -> Result<(Place, Client, bool)> {
         let Self { arguments, project, ui, stopper, .. } = *self;
         let notify = |notice| self.notices.show(notice);
         let check =
@@ -140,7 +171,8 @@ impl Runner<'_, '_> {
             check: &check,
             fixed_id: None,
         })?;
-        let (place, is_fresh) = (job::place(project, held), held.is_fresh);
+        let (place, is_fresh, is_managed) =
+            (job::place(project, held), held.is_fresh, held.claim.is_managed());
         self.report.note_lease(&held.claim);
 
         // A link for a machine that is about to go would save nothing.
@@ -150,7 +182,7 @@ impl Runner<'_, '_> {
             .then(|| settings.duration(&keys::LINK_IDLE_TIMEOUT));
         let client =
             Client::new(place.clone(), idle_timeout, settings.duration(&keys::QUEUE_TIMEOUT), &notify)?;
-        Ok((place, client))
+        Ok((place, client, is_managed && !will_be_back))
     }
 
     fn persist<T>(&mut self, attempt: impl Fn(&mut Self) -> Result<T>) -> Result<T> {
@@ -167,12 +199,9 @@ impl Runner<'_, '_> {
     }
 
     /// Syncs, and returns once the command, if there is one, has started.
-    fn start(&mut self, client: &Client, lease: &Place, task: Task) -> Result<Option<Following>> {
+    fn start(&mut self, client: &Client, task: Task) -> Result<Option<Following>> {
         let (run_id, notify) = (self.report.run_id.clone(), |notice: Notice| self.notices.show(notice));
         self.tenancy.write_output(&run_id)?;
-        if !self.arguments.sync_only {
-            self.runs.add(&run_id, &self.record(lease))?;
-        }
         let started =
             client.submit(&job::job(self.project, &run_id, task), &notify).and_then(|mut outcome| {
                 let happening = outcome.command.as_mut().map(|command| command.next(&notify)).transpose()?;
@@ -184,9 +213,6 @@ impl Runner<'_, '_> {
                 }
             });
         let Outcome { synced, command } = started.map_err(|error| {
-            if !matches!(error.kind, ErrorKind::ResultUnknown | ErrorKind::RunnerGone) {
-                self.runs.forget(&run_id);
-            }
             if error.kind == ErrorKind::LinkLost && error.hint.is_none() {
                 error.hint("the command did not start; run again")
             } else {
@@ -196,55 +222,75 @@ impl Runner<'_, '_> {
         synced.sent.iter().flat_map(|sent| &sent.warnings).for_each(|warning| self.ui.warn(warning));
         if let Some(command) = &command {
             self.stopper.watch(command.controller());
-            _ = self.runs.add(&run_id, &json!({ "treeDigest": synced.digest }));
+            self.report.recording.iter_mut().for_each(|recording| recording.note_start(&synced));
         }
         self.report.note_sync(synced);
         Ok(command)
     }
 
-    fn record(&self, lease: &Place) -> Record {
+    fn record(&self, lease: &Place, plan: &Plan, mask: &Mask) -> Record {
+        let (Self { arguments, report, .. }, Identity { owner, org }) = (self, Identity::given());
+        let mut command: Vec<_> =
+            arguments.words.iter().map(|word| mask.text(&word.to_string_lossy())).collect();
+        match &arguments.script {
+            Some(file) => _ = command.splice(..0, ["--script".into(), file.to_string_lossy().into()]),
+            None if arguments.script_stdin => command.insert(0, "--script-stdin".into()),
+            None if arguments.shell => command = vec![command.join(" ")],
+            None => {}
+        }
+        let (started_at, leased_at) = report.times();
         Record {
-            run_id: self.report.run_id.clone(),
+            run_id: report.run_id.clone(),
             lease_id: lease.lease_id.clone(),
-            slug: self.report.slug.clone(),
-            provider: self.report.provider.clone(),
+            slug: report.slug.clone(),
+            provider: report.provider.clone(),
+            class: report.class.clone(),
+            server_type: report.machine_type.clone(),
+            owner,
+            org,
             repo_root: self.project.root.to_string_lossy().into(),
-            address: lease.transport.address(),
+            address: serde_json::to_value(lease.transport.address()).unwrap_or_default(),
             work_root: lease.work_root.clone(),
-            command: self.arguments.words.iter().map(|word| word.to_string_lossy().into()).collect(),
-            detached: self.arguments.detach,
-            started_at: runs::now(),
-            exit_code: None,
+            command,
+            label: report.label.clone(),
+            detached: arguments.detach,
+            has_secrets: !mask.is_empty(),
+            collection: plan.collection.clone(),
+            started_at,
+            leased_at,
+            ..Record::default()
         }
     }
 
     fn detach(&mut self, command: Following) -> Result<()> {
         command.leave();
-        self.report.is_detached = true;
+        // Letting go of the record leaves it to `attach`.
+        (self.report.is_detached, self.report.recording) = (true, None);
         let Report { run_id, lease_id, .. } = &*self.report;
         let answer = json!({ "runId": run_id, "leaseId": lease_id });
         print(if self.arguments.json { format!("{answer}\n") } else { format!("{run_id}\n") })?;
         self.tenancy.detach(run_id)
     }
 
-    fn attend(&mut self, mut command: Following) -> Result<Exit> {
+    fn attend(&mut self, mut command: Following, scene: &Scene) -> Result<Exit> {
         let started = Instant::now();
         streams::connect_input(&command.controller(), self.arguments, self.stopper, self.ui)?;
-        let phases = self.arguments.timing_json.then_some(&mut self.report.phases);
-        let exit =
-            streams::relay(&mut command, self.ui, &self.notices, phases, || self.stopper.output_closed());
-        self.report.command = Some(started.elapsed());
-        if let Ok(exit) = exit {
-            command.leave();
-            self.report.record_end(&self.runs, exit);
-        }
-        self.runs.prune_sometimes();
-        exit
+        self.report.phases =
+            (self.arguments.timing_json || scene.plan.timing_record.is_some()).then(Default::default);
+        self.report.recording.iter_mut().try_for_each(|recording| recording.listen(scene.plan))?;
+        let exit = streams::relay(&mut command, self.ui, &self.notices, self.report, || {
+            self.stopper.output_closed()
+        });
+        (self.report.command, self.report.stopped) = (Some(started.elapsed()), self.stopper.reason());
+        let exit = exit?;
+        self.stopper.end_command();
+        self.report.settle(exit, scene);
+        command.leave();
+        Ok(exit)
     }
 
     fn pull(&mut self, client: &Client, rules: Rules) -> Result<()> {
-        self.stopper.end_command();
-        let backups = self.runs.backups(&self.report.run_id);
+        let backups = self.history.backups(&self.report.run_id);
         let job = job::job(
             self.project,
             &self.report.run_id,

@@ -1,18 +1,18 @@
 //! What a run says about itself when it ends.
 
-use std::path::Path;
-use std::time::{Duration, Instant};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant, SystemTime};
 
 use bstr::ByteSlice;
-use crabbox_core::{ErrorKind, Result, units};
+use crabbox_core::{Error, ErrorKind, Result, units};
 use crabbox_leases::Claim;
-use crabbox_link::Synced;
+use crabbox_link::{Place, Synced};
 use crabbox_runner::command::KILLED;
 use crabbox_runner::wire::{Ending, Exit};
 use serde_json::{Value, json};
 
+use super::evidence::{self, Artifact, Plan, Recording};
 use super::stop::Reason;
-use crate::runs::{self, Runs};
 use crate::ui::{Ui, or_dash};
 
 const TIMED_OUT: u8 = 124;
@@ -72,12 +72,19 @@ pub struct Report {
     sync: Duration,
     pub synced: Synced,
     pub command: Option<Duration>,
-    pub phases: Phases,
+    /// Read only if they will be shown.
+    pub phases: Option<Phases>,
     pub stopped: Option<Reason>,
     pub is_detached: bool,
     /// How the lease's release went, if it was to be released.
     pub released: Option<Result<()>>,
-    machine_type: String,
+    pub recording: Option<Recording>,
+    /// Why the run fails although its command has passed.
+    objection: Option<Error>,
+    pub label: String,
+    pub timing_record: Option<PathBuf>,
+    pub class: String,
+    pub machine_type: String,
     idle_timeout: String,
     stop_command: String,
 }
@@ -116,6 +123,24 @@ impl Verdict {
     }
 }
 
+fn ending_of(error: &Error) -> &'static str {
+    match error.kind {
+        ErrorKind::LinkLost | ErrorKind::ResultUnknown => "link-lost",
+        ErrorKind::RunnerGone => "runner-gone",
+        _ => "error",
+    }
+}
+
+/// Where a command has ended.
+pub struct Scene<'a> {
+    pub place: &'a Place,
+    pub plan: &'a Plan,
+    /// Whether the machine may be deleted next.
+    pub is_doomed: bool,
+    pub is_verbose: bool,
+    pub ui: &'a Ui,
+}
+
 impl Report {
     pub fn new(repository: &Path) -> Self {
         Self { repository: repository.display().to_string(), ..Self::default() }
@@ -125,26 +150,69 @@ impl Report {
         (self.provider, self.lease_id, self.slug) =
             (claim.provider.clone(), claim.lease_id.clone(), claim.slug.clone());
         (self.lease, self.machine_type) = (self.start.0.elapsed(), claim.labels.get("server_type").into());
+        self.class = claim.labels.get("class").into();
         if claim.is_managed() {
             self.idle_timeout = claim.labels.idle_timeout().map(units::duration).unwrap_or_default();
             self.stop_command = claim.stop_command();
         }
     }
 
+    /// In Unix milliseconds, when the run began and when it had its lease.
+    pub fn times(&self) -> (u64, u64) {
+        let start = crabbox_evidence::now().saturating_sub(self.start.0.elapsed().as_millis() as u64);
+        (start, start + self.lease.as_millis() as u64)
+    }
+
+    fn verdict(&self, exit: Exit) -> Verdict {
+        match &self.objection {
+            Some(error) => Verdict(error.kind.exit_code(), "evidence-failed", Some(error.to_string())),
+            None => Verdict::of(exit, self.stopped),
+        }
+    }
+
     pub fn has_passed(&self, outcome: &Result<Option<Exit>>) -> bool {
-        outcome
-            .as_ref()
-            .is_ok_and(|exit| exit.is_none_or(|exit| Verdict::of(exit, self.stopped).1 == "succeeded"))
+        outcome.as_ref().is_ok_and(|exit| exit.is_none_or(|exit| self.verdict(exit).1 == "succeeded"))
     }
 
     pub fn note_sync(&mut self, synced: Synced) {
         (self.sync, self.synced) = (self.start.0.elapsed() - self.lease, synced);
     }
 
-    /// The command's result matters more than its record, so a failure here is let pass.
-    pub fn record_end(&self, runs: &Runs, exit: Exit) {
-        let Verdict(status, ending, _) = Verdict::of(exit, None);
-        _ = runs.add(&self.run_id, &json!({ "endedAt": runs::now(), "exitCode": status, "ending": ending }));
+    /// Collects what the command has left, and ends the record. The workspace must still be the run's.
+    pub fn settle(&mut self, exit: Exit, scene: &Scene) {
+        let Some(mut recording) = self.recording.take() else { return };
+        let Scene { place, plan, is_doomed, is_verbose, ui } = *scene;
+        let ending = self.verdict(exit).1;
+        let has_passed = ending == "succeeded";
+        let is_whole = !matches!(ending, "canceled" | "abandoned") && recording.record().exit_code.is_none();
+        match if is_whole { recording.collect(place, ui) } else { Ok(()) } {
+            outcome if has_passed => {
+                self.objection = outcome.and_then(|()| recording.certify(plan, ui)).err()
+            }
+            // Failed tests need no mention beside a failed command.
+            Err(error) if error.kind != ErrorKind::Other => ui.warn(error.cause),
+            _ => {}
+        }
+        let Verdict(status, ending, _) = self.verdict(exit);
+        recording.end(Some(status), ending, self.objection.as_ref());
+        if is_whole && !has_passed {
+            recording.explain(is_doomed.then_some(place), is_verbose, ui);
+        }
+        self.recording = Some(recording);
+    }
+
+    pub fn record_failure(&mut self, error: &Error) {
+        let ending = ending_of(error);
+        let status = Some(error.kind.exit_code()).filter(|_| ending == "error");
+        self.recording.iter_mut().for_each(|recording| recording.end(status, ending, Some(error)));
+    }
+
+    pub fn note_release(&mut self, released: Option<Result<()>>) {
+        self.recording
+            .iter_mut()
+            .filter(|_| matches!(released, Some(Ok(()))))
+            .for_each(Recording::note_release);
+        self.released = released;
     }
 
     fn sync_skipped(&self) -> bool {
@@ -154,16 +222,9 @@ impl Report {
     /// Prints the outcome, and returns our exit status.
     pub fn finish(&self, outcome: &Result<Option<Exit>>, is_verbose: bool, as_json: bool, ui: &Ui) -> u8 {
         let Verdict(status, ending, words) = match outcome {
-            Ok(Some(exit)) => Verdict::of(*exit, self.stopped),
+            Ok(Some(exit)) => self.verdict(*exit),
             Ok(None) => Verdict(0, if self.is_detached { "detached" } else { "succeeded" }, None),
-            Err(error) => {
-                let ending = match error.kind {
-                    ErrorKind::LinkLost | ErrorKind::ResultUnknown => "link-lost",
-                    ErrorKind::RunnerGone => "runner-gone",
-                    _ => "error",
-                };
-                Verdict(ui.error(error), ending, None)
-            }
+            Err(error) => Verdict(ui.error(error), ending_of(error), None),
         };
         let status = match &self.released {
             Some(Err(error)) if status == 0 => error.kind.exit_code(),
@@ -174,6 +235,14 @@ impl Report {
             ui.line(format!("running on {}; follow it with `crabbox attach {}`", self.slug, self.run_id));
         } else if outcome.is_ok() {
             ui.line(if ui.is_terminal && !is_verbose { self.brief(status) } else { self.full(status) });
+        }
+        if let Some(file) = &self.timing_record {
+            let command = self.recording.as_ref().map(|recording| recording.record().command_line());
+            let line = json!({
+                "schemaVersion": 1, "recordedAt": units::timestamp(SystemTime::now()), "source": "run",
+                "benchmark": { "commandDisplay": command.unwrap_or_default() }, "timing": self.json(status, ending),
+            });
+            _ = evidence::append(file, &format!("{line}\n")).inspect_err(|error| ui.warn(error));
         }
         if as_json {
             ui.line(self.json(status, ending));
@@ -216,14 +285,19 @@ impl Report {
             "succeeded" => ("succeeded", ""),
             "timed-out" => ("timed-out", "timeout"),
             "canceled" | "abandoned" => ("canceled", "canceled"),
-            "command-failed" | "out-of-memory" => ("failed", "command-exit"),
+            "command-failed" | "out-of-memory" | "evidence-failed" => ("failed", "command-exit"),
             _ => ("failed", "provider-error"),
         };
         let (total, sent) = (self.start.0.elapsed().as_millis(), self.synced.sent.as_ref());
+        let phases = self.phases.as_ref().zip(self.command);
         let phases =
-            self.command.map(|length| self.phases.json(self.start.0 + self.lease + self.sync, length));
+            phases.map(|(phases, length)| phases.json(self.start.0 + self.lease + self.sync, length));
+        let file =
+            |it: &Artifact| json!({ "kind": it.kind, "path": it.path.to_string_lossy(), "bytes": it.bytes });
+        let artifacts: Vec<_> = self.recording.iter().flat_map(|it| &it.artifacts).map(file).collect();
         let mut report = json!({
             "provider": self.provider, "leaseId": self.lease_id, "slug": self.slug, "runId": self.run_id,
+            "label": self.label, "artifacts": Some(artifacts).filter(|artifacts| !artifacts.is_empty()),
             "leaseMs": self.lease.as_millis(), "syncMs": self.sync.as_millis(),
             "syncSkipped": self.sync_skipped(), "syncFiles": sent.map(|sent| sent.written),
             "syncRemoved": sent.map(|sent| sent.removed), "syncBytes": sent.map(|sent| sent.bytes),

@@ -13,7 +13,7 @@ use signal_hook::consts::SIGWINCH;
 use signal_hook::iterator::Signals;
 
 use super::notices::Notices;
-use super::report::Phases;
+use super::report::Report;
 use super::stop::Stopper;
 use crate::args::Run;
 use crate::ui::Ui;
@@ -53,19 +53,20 @@ pub fn connect_input(controller: &Controller, arguments: &Run, stopper: &Stopper
     Ok(())
 }
 
-/// Prints the command's output until it ends.
+/// Prints and records the command's output until it ends.
 pub fn relay(
     command: &mut Following,
     ui: &Ui,
     notices: &Notices,
-    mut phases: Option<&mut Phases>,
+    report: &mut Report,
     on_closed_output: impl Fn(),
 ) -> Result<Exit> {
     let (mut failure, mut is_wide) = (None, false);
     loop {
         let (stream, bytes) = match command.next(&|notice| notices.show(notice))? {
             Happening::Output(stream, bytes) => (stream, bytes),
-            Happening::Exited(exit) => {
+            Happening::Exited(exit, samples) => {
+                report.recording.iter_mut().for_each(|recording| recording.note_exit(&samples));
                 return failure
                     .map_or(Ok(exit), Err)
                     .context(ErrorKind::Other, || "write the command's output");
@@ -75,15 +76,23 @@ pub fn relay(
                 continue;
             }
             Happening::Dropped(bytes) => {
+                report.recording.iter_mut().for_each(|recording| recording.note_dropped_output());
                 ui.warn(format!("the runner no longer has the first {} of the output", units::bytes(bytes)));
                 continue;
             }
             Happening::Started | Happening::NeverStarted => continue,
         };
         crabbox_runner::widen_pipe(stdout(), bytes.len(), &mut is_wide);
-        phases.iter_mut().for_each(|phases| phases.read(stream as usize, bytes));
-        let written =
-            if stream == Stream::Stdout { ui.command_stdout(bytes) } else { ui.command_stderr(bytes) };
+        report.phases.iter_mut().for_each(|phases| phases.read(stream as usize, bytes));
+        let captured = report.recording.as_mut().and_then(|recording| recording.capture(stream, bytes));
+        let shown = captured.is_none().then_some(bytes.len());
+        let written = captured.unwrap_or_else(|| match stream {
+            Stream::Stdout => ui.command_stdout(bytes),
+            Stream::Stderr => ui.command_stderr(bytes),
+        });
+        if let Some((recording, length)) = report.recording.as_mut().zip(shown) {
+            recording.log(stream, command.buffer(), length);
+        }
         if let Err(cause) = written {
             failure = failure.or(Some(cause).filter(|cause| cause.kind() != io::ErrorKind::BrokenPipe));
             on_closed_output();

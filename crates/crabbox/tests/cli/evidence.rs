@@ -1,1 +1,0 @@
-//! What is kept of a run: history, test results, artifacts and receipts.
