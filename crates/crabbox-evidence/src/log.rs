@@ -21,7 +21,7 @@ const GAP: u8 = 2;
 const HEAD: usize = 2 << 20;
 const TAIL: usize = 1 << 20;
 /// A piece this long is kept by taking its buffer.
-const WORTH_A_SWAP: usize = 8 << 10;
+const WORTH_A_SWAP: usize = 16 << 10;
 
 struct Held {
     stream: Stream,
@@ -40,7 +40,8 @@ pub struct Writer {
     tail: VecDeque<Held>,
     tail_size: usize,
     most_tail: usize,
-    spare: Vec<u8>,
+    /// Fresh memory would cost more than a copy.
+    spares: Vec<Vec<u8>>,
     /// For each stream.
     omitted: [u64; 2],
     total: u64,
@@ -48,7 +49,7 @@ pub struct Writer {
 
 impl Writer {
     pub fn new(path: PathBuf, mask: &Mask) -> Self {
-        let (file, tail, tail_size, spare, omitted, total) = Default::default();
+        let (file, tail, tail_size, spares, omitted, total) = Default::default();
         let (start, masks) = (Instant::now(), [mask.clone(), mask.clone()]);
         Self {
             path,
@@ -59,7 +60,7 @@ impl Writer {
             tail,
             tail_size,
             most_tail: TAIL,
-            spare,
+            spares,
             omitted,
             total,
         }
@@ -78,8 +79,10 @@ impl Writer {
                 File::options().create(true).write(true).truncate(true).mode(0o600).open(&self.path)?;
             file.write_all(MAGIC).map(|()| file)
         });
-        let piece = [&[kind][..], &millis.to_le_bytes(), &(bytes.len() as u32).to_le_bytes(), bytes].concat();
-        if let Ok(Err(cause)) = file.as_mut().map(|file| file.write_all(&piece)) {
+        let header = [&[kind][..], &millis.to_le_bytes(), &(bytes.len() as u32).to_le_bytes()].concat();
+        if let Ok(Err(cause)) =
+            file.as_mut().map(|file| file.write_all(&header).and_then(|()| file.write_all(bytes)))
+        {
             *file = Err(cause);
         }
     }
@@ -106,7 +109,7 @@ impl Writer {
             return;
         }
         let buffer = match in_head == 0 && length >= WORTH_A_SWAP {
-            true => std::mem::replace(buffer, std::mem::take(&mut self.spare)),
+            true => std::mem::replace(buffer, self.spares.pop().unwrap_or_default()),
             false => buffer[in_head..length].into(),
         };
         self.tail.push_back(Held { stream, millis, buffer, length: length - in_head });
@@ -116,9 +119,7 @@ impl Writer {
         {
             self.tail_size -= old.length + HEADER;
             self.omitted[old.stream as usize] += old.length as u64;
-            if old.length >= WORTH_A_SWAP {
-                self.spare = old.buffer;
-            }
+            self.spares.extend((old.length >= WORTH_A_SWAP).then_some(old.buffer));
         }
     }
 
@@ -216,7 +217,7 @@ mod tests {
     fn a_log_is_the_start_and_the_end_of_the_output_with_the_gap_told() {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..100 {
-            let mut output = vec![0; random.usize(..80_000)];
+            let mut output = vec![0; random.usize(..150_000)];
             random.fill(&mut output);
             let (log, is_truncated) = record(&output, &Mask::default(), &mut random);
             let (mut sides, mut gaps) = ([Vec::new(), Vec::new()], 0);

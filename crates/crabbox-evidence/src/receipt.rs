@@ -9,7 +9,7 @@ use std::time::SystemTime;
 
 use crabbox_core::{Context, ErrorKind, Result, units};
 use ct_codecs::{Base64, Decoder, Encoder};
-use ed25519_compact::{KeyPair, PublicKey, SecretKey, Signature};
+use ed25519_compact::{KeyPair, PublicKey, SecretKey, Seed, Signature};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
@@ -70,6 +70,12 @@ fn read(file: &Path) -> io::Result<String> {
 pub struct Key(SecretKey);
 
 impl Key {
+    fn random() -> io::Result<Self> {
+        let mut seed = [0; Seed::BYTES];
+        getrandom::fill(&mut seed).map_err(io::Error::other)?;
+        Ok(Self(KeyPair::from_seed(Seed::new(seed)).sk))
+    }
+
     pub fn read(file: &Path) -> Result<Self> {
         let parse =
             |text: String| SecretKey::from_pem(&text).map_err(|_| io::Error::other("it is no Ed25519 key"));
@@ -83,7 +89,7 @@ impl Key {
         let make = |folder| {
             DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
             let mut draft = tempfile::NamedTempFile::new_in(folder)?;
-            draft.write_all(KeyPair::generate().sk.to_pem().as_bytes())?;
+            draft.write_all(Self::random()?.0.to_pem().as_bytes())?;
             draft.as_file().sync_data().map(|()| _ = draft.persist_noclobber(file))
         };
         (file.parent().filter(|_| !file.exists()).map_or(Ok(()), make))
@@ -145,7 +151,7 @@ mod tests {
 
     #[test]
     fn a_receipt_verifies_with_any_command_and_with_no_field_changed_or_dropped() {
-        let (key, mut random) = (Key(KeyPair::generate().sk), fastrand::Rng::with_seed(1));
+        let (key, mut random) = (Key::random().unwrap(), fastrand::Rng::with_seed(1));
         for _ in 0..20 {
             let text = (0..30).map(|_| if random.bool() { random.char(..) } else { random.char(..'~') });
             let (command, provider, tree_digest) = (vec![text.collect()], "p".into(), Some("00ff".into()));

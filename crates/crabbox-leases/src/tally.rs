@@ -33,18 +33,16 @@ impl Tally {
     /// `None` if no machine was made for it.
     fn of(claim: &Claim) -> Option<Self> {
         let (labels, now) = (&claim.labels, SystemTime::now());
-        // A standing host is ours only while we use it.
-        let until = if claim.is_managed() { now } else { labels.time("last_touched_at").unwrap_or(now) };
         let start = labels.time("created_at").filter(|start| *start <= now + Duration::from_secs(86_400))?;
         let since_start = |time: SystemTime| time.duration_since(start).unwrap_or_default().as_secs();
-        (!claim.is_managed() || !claim.cloud_id.is_empty()).then(|| Self {
+        (claim.is_managed() && !claim.cloud_id.is_empty()).then(|| Self {
             lease_id: claim.lease_id.clone(),
             provider: claim.provider.clone(),
             server_type: labels.get("server_type").into(),
             started_at: unix_seconds(start),
-            seconds: since_start(until),
+            seconds: since_start(now),
             micro_usd_per_hour: labels.get("price_micro_usd_per_hour").parse().unwrap_or(0),
-            reserved_seconds: Some(since_start(labels.end_of_life().map_or(until, |end| end.max(until)))),
+            reserved_seconds: Some(since_start(labels.end_of_life().map_or(now, |end| end.max(now)))),
         })
     }
 

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use crabbox_core::{Context, Error, ErrorKind, Result, id};
 use crabbox_evidence::{History, Mask, Record};
-use crabbox_leases::Leases;
+use crabbox_leases::{Leases, Release};
 use crabbox_link::{Address, Following, Place};
 use crabbox_runner::wire::{Ending, Exit, Role};
 
@@ -94,19 +94,18 @@ fn follow(record: &Record, role: Role, report: &mut Report, ui: &Ui) -> Result<E
     let leave = || std::process::exit(Reason::OutputClosed.exit_code().into());
     let exit = streams::relay(&mut run, ui, &notices, report, leave);
     report.command = Some(started.elapsed());
+    let leases = Leases::new(&folders);
     match &exit {
         Ok(exit) => {
-            report.settle(
-                *exit,
-                &Scene { place: &place, plan: &plan, is_doomed: false, is_verbose: false, ui },
-            );
+            let claim = leases.get(&record.lease_id).ok().flatten().filter(|_| record.detached);
+            let is_doomed = claim.is_some_and(|it| it.is_managed() && it.release == Some(Release::AfterUse));
+            report.settle(*exit, &Scene { place: &place, plan: &plan, is_doomed, is_verbose: false, ui });
             run.leave();
         }
         Err(error) if error.kind == ErrorKind::RunnerGone => report.record_failure(error),
         Err(_) => {}
     }
     if record.detached && exit.as_ref().err().is_none_or(|error| error.kind == ErrorKind::RunnerGone) {
-        let leases = Leases::new(&folders);
         leases.note_detached_run(&record.lease_id, &record.run_id, false)?;
         if leases.get(&record.lease_id)?.is_some_and(|claim| claim.is_managed()) {
             report.note_release(leases.collect(&record.lease_id, None).transpose().map(|it| it.map(drop)));

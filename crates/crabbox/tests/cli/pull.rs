@@ -25,7 +25,7 @@ fn what_the_command_changed_comes_back_and_is_listed() {
             modified: src/a, removed: becomes-folder, removed: old/gone";
         assert_eq!(listed.join(", "), expected);
         let state = "cat link new/deep/snap; ./mode 2>/dev/null || echo $?; git diff --cached; ls -A; ls .git/evil || :";
-        let names = ".crabboxignore .git .gitignore becomes-folder link mode new src";
+        let names = ".crabbox .crabboxignore .git .gitignore becomes-folder link mode new src";
         assert_eq!(
             world.sh(state).split_whitespace().collect::<Vec<_>>().join(" "),
             format!("2 3 127 {names}")

@@ -205,7 +205,7 @@ fn a_queued_run_heeds_new_excludes_and_can_be_canceled() {
         queued.says("another run");
         world.sh("echo secret >.crabboxignore; touch secret open");
         if is_canceled {
-            let record = world.sh(r#"cd "$XDG_STATE_HOME/crabbox/runs"; grep -L treeDigest *"#);
+            let record = Outcome::of(&mut world.crabbox(&["history"])).stdout;
             Outcome::of(&mut world.crabbox(&["cancel", &record[..16]])).success();
         }
         go(&workspace);

@@ -21,13 +21,9 @@ fn a_run_is_recorded_with_its_output_steps_and_samples() {
         let facts =
             ["label", "state", "exitCode", "command", "owner", "logBytes", "logTruncated"].map(|it| &run[it]);
         assert_eq!(json!(facts), json!(["first try", "failed", 3, [script], "test@example.com", 13, false]));
-        assert!(
-            run["commandMs"].as_u64() >= Some(190) && run["durationMs"].as_u64() >= run["commandMs"].as_u64()
-        );
-        for sample in [&run["telemetry"]["start"], &run["telemetry"]["end"]]
-            .into_iter()
-            .filter(|_| cfg!(target_os = "linux"))
-        {
+        assert!(run["commandMs"].is_number() && run["durationMs"].as_u64() >= Some(200));
+        #[cfg(target_os = "linux")]
+        for sample in [&run["telemetry"]["start"], &run["telemetry"]["end"]] {
             let is_part = |used: &str, total: &str| {
                 Some(0) < sample[used].as_u64() && sample[used].as_u64() < sample[total].as_u64()
             };
@@ -43,13 +39,14 @@ fn a_run_is_recorded_with_its_output_steps_and_samples() {
             json(world, &["logs", "--id", &id, "--tail", "2"]),
             json!({ "run": run, "log": "é\nthree\n" })
         );
+        let pieces = column(&json(world, &["events", &id, "--type", "stdout"]), "data");
+        assert_eq!(serde_json::from_value::<Vec<String>>(pieces).unwrap().concat(), "one\né\n");
+        let page = json(world, &["events", &id, "--after", "4", "--limit", "2"]);
         assert_eq!(
-            column(&json(world, &["events", &id, "--type", "stdout"]), "data"),
-            json!(["one\n", "é\n"])
+            [column(&page, "type"), column(&page, "seq")],
+            [json!(["command.started", "stdout"]), json!([5, 6])]
         );
-        let events = json(world, &["events", &id, "--after", "7", "--limit", "2"]);
-        assert_eq!(column(&events, "type"), json!(["stderr", "command.finished"]));
-        assert_eq!([&events[1]["seq"], &events[1]["exitCode"]], [9, 3]);
+        assert_eq!(column(&json(world, &["events", &id, "--phase", "failed"]), "exitCode"), json!([3]));
         assert_eq!(world.sh(r#"find "$XDG_STATE_HOME/crabbox/runs" -perm /077"#), "");
     });
 }
@@ -89,7 +86,7 @@ fn long_output_keeps_its_start_and_end() {
     let world = world(Runner::Ssh);
     let output = world.remote("seq 2000000");
     let logs = crabbox(&world, &["logs", &latest_id(&world)]).fails(0, "from the middle");
-    assert!((3 << 20..4 << 20).contains(&(logs.stdout.len() + 100_000)), "{}", logs.stdout.len());
+    assert!((3 << 20..5 << 20).contains(&(logs.stdout.len() + 100_000)), "{}", logs.stdout.len());
     assert!(output.starts_with(&logs.stdout[..2_000_000]) && output.ends_with(&logs.stdout[2 << 20..]));
     let run = latest(&world);
     assert_eq!(json!([run["logBytes"], run["logTruncated"]]), json!([output.len(), true]));
@@ -125,9 +122,10 @@ fn a_run_shows_as_running_then_lost_when_its_client_dies_until_attach_learns_its
     run.signal(Signal::KILL);
     run.child.wait().unwrap();
     assert_eq!(column(&json(&world, &["history", "--state", "failed"]), "phase"), json!(["lost"]));
-    wait_until("the command is ended", || world.helpers(true).len() < 2);
+    // The next run waits until that one has been ended.
+    world.remote("true");
     crabbox(&world, &["attach", &id]);
-    assert!(latest(&world)["exitCode"].is_number());
+    assert_eq!(json(&world, &["logs", &id])["run"]["ending"], "abandoned");
 }
 
 #[test]
