@@ -12,6 +12,7 @@ mod release;
 mod route;
 mod sizes;
 mod store;
+mod tally;
 mod warden;
 
 pub use acquire::Order;
@@ -19,4 +20,5 @@ pub use claim::{Claim, Release};
 pub use held::Held;
 pub use release::Released;
 pub use store::{Leases, Problem};
+pub use tally::Tally;
 pub use warden::WARDEN_ARGUMENT;

@@ -106,6 +106,8 @@ pub struct Start {
     pub timeout: Option<Duration>,
     /// How long the run lasts with nobody following it. A detached run has no such limit.
     pub grace: Option<Duration>,
+    /// Whether the workspace stays locked until the driver leaves, so that it can fetch the run's files.
+    pub holds: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -221,7 +223,37 @@ pub enum Event {
     LoginSkipped,
     /// Followed by this many raw bytes.
     Output(Stream, usize),
-    Exited(Exit),
+    Exited(Exit, Vec<Sample>),
+}
+
+/// The runner's state at one moment.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Sample {
+    /// Over 1, 5 and 15 minutes.
+    pub load: [f64; 3],
+    pub uptime_seconds: f64,
+    /// The used and the total bytes.
+    pub memory: [u64; 2],
+    pub disk: [u64; 2],
+    /// Zero if that is not known.
+    pub cpus: u64,
+}
+
+impl Sample {
+    /// From the loads and the uptime as Linux prints them, and from sizes in KiB.
+    pub fn new<'a>(
+        mut numbers: impl Iterator<Item = &'a str>,
+        [memory, available, disk, disk_used, cpus]: [u64; 5],
+    ) -> Option<Self> {
+        let mut next = || numbers.next()?.parse().ok().filter(|number: &f64| number.is_finite());
+        Some(Self {
+            load: [next()?, next()?, next()?],
+            uptime_seconds: next()?,
+            memory: [memory.checked_sub(available)? << 10, memory << 10],
+            disk: [disk_used << 10, disk << 10],
+            cpus,
+        })
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
