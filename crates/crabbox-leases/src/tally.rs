@@ -41,7 +41,7 @@ impl Tally {
             server_type: labels.get("server_type").into(),
             started_at: unix_seconds(start),
             seconds: since_start(now),
-            micro_usd_per_hour: labels.get("price_micro_usd_per_hour").parse().unwrap_or(0),
+            micro_usd_per_hour: labels.hourly_price().unwrap_or_default().0,
             reserved_seconds: Some(since_start(labels.end_of_life().map_or(now, |end| end.max(now)))),
         })
     }

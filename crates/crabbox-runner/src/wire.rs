@@ -20,7 +20,7 @@ use crate::tree::{Digest, Entry, Kind, Tree, TreeId};
 /// Starts the line that opens the stream. Whatever a login script printed before it is skipped.
 pub const GREETING: &str = "\u{1e}crabbox:";
 /// Follows the greeting. The number changes with any change to the types here.
-pub const HELLO: &str = "helper 5";
+pub const HELLO: &str = "helper 6";
 
 /// How much input may be on its way to a command that is not reading, so that signals get through.
 pub const INPUT_WINDOW: u64 = 4 << 20;

@@ -1,5 +1,6 @@
 //! The flags and commands that keep and show evidence of a run.
 
+use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
@@ -63,6 +64,8 @@ pub struct ProofTemplate {
     pub exact_steps: String,
     pub observed_result: String,
     pub not_tested: String,
+    /// Those of `--preset-var` and `--scenario`.
+    pub values: BTreeMap<String, String>,
 }
 
 /// The flags here that make no sense in a loop.

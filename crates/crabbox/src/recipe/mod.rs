@@ -17,7 +17,8 @@ use crabbox_providers::{Adapter, Feature};
 use self::pull_request::PullRequest;
 pub use self::template::Values;
 use crate::args::Run;
-use crate::config::named::{self, PRESETS, PROOF_TEMPLATES, preset, profile};
+use crate::args::evidence::ProofTemplate;
+use crate::config::named::{self, PRESETS, PROOF_TEMPLATES, preset, profile, proof};
 use crate::config::{allowlists, keys, paths};
 use crate::project::Project;
 use crate::ui::Ui;
@@ -54,9 +55,6 @@ pub fn run(mut arguments: Run, mut project: Project, ui: &Ui) -> Result<u8> {
 pub fn expand(run: &mut Run, project: &Project, ui: &Ui) -> Result<()> {
     let settings = &project.settings;
     run.recipe.values = Values::parse(&run.preset_var, run.scenario.as_deref())?;
-    if let Some(name) = &run.evidence.proof_template {
-        named::find_for_profile(settings, &PROOF_TEMPLATES, name)?;
-    }
     if let Some(refusal) = allowlists(settings).find_map(|(owner, setting)| owner.approved(setting).err())
         && !run.sync_only
         && adapter(run.terms.id.as_deref(), project)?.is_some_and(|it| it.has_repositorys_image(settings))
@@ -78,6 +76,18 @@ pub fn expand(run: &mut Run, project: &Project, ui: &Ui) -> Result<()> {
         let words = run.words.iter().map(|word| word.as_bytes());
         let shown = if run.shell { bstr::join(" ", words).as_bstr().to_string() } else { readable(words) };
         ui.line(format!("expanded preset {name}: {shown}"));
+    }
+    if let Some(name) = &run.evidence.proof_template {
+        let template = named::find_for_profile(settings, &PROOF_TEMPLATES, name)?;
+        let text = |setting| template.text(setting).map(|text| text.unwrap_or_default().into());
+        run.evidence.proof = ProofTemplate {
+            behavior_addressed: text(&proof::BEHAVIOR_ADDRESSED)?,
+            real_environment_tested: text(&proof::REAL_ENVIRONMENT_TESTED)?,
+            exact_steps: text(&proof::EXACT_STEPS)?,
+            observed_result: text(&proof::OBSERVED_RESULT)?,
+            not_tested: text(&proof::NOT_TESTED)?,
+            values: run.recipe.values.0.clone(),
+        };
     }
     if run.preflight || matches!(settings.source(&keys::PREFLIGHT_TOOLS), Some(Source::Flag(_))) {
         run.recipe.checks = probes::preflight(settings)?;
@@ -132,6 +142,7 @@ fn add(run: &mut Run, entry: &Settings, variables: &Setting, globs: &Setting) ->
         run.recipe.environment.insert(name.into(), value);
     }
     for glob in workspace_paths(entry, globs)? {
+        let glob = run.recipe.values.fill(&glob, &format!("{}{}", entry.prefix, globs.key))?;
         if !run.sync_only && !run.evidence.artifact_glob.contains(&glob) {
             run.evidence.artifact_glob.push(glob);
         }

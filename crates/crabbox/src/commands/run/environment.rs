@@ -7,6 +7,7 @@ use std::os::unix::ffi::OsStringExt;
 use crabbox_core::settings::Settings;
 use crabbox_core::shell::{call, is_variable_name, quote};
 use crabbox_core::{ErrorKind, Result};
+use crabbox_evidence::Mask;
 use crabbox_link::ROOT_VARIABLE;
 
 use super::dotenv;
@@ -72,6 +73,10 @@ impl Environment {
     pub fn names(&self) -> Option<String> {
         let names: Vec<_> = self.forwarded.keys().map(|name| format!("{name}=set")).collect();
         (!names.is_empty()).then(|| names.join(","))
+    }
+
+    pub fn mask(&self) -> Mask {
+        Mask::new(self.forwarded.values().cloned())
     }
 
     /// Shell text. `own` comes last, so nothing overrides it.

@@ -12,7 +12,6 @@ pub mod streams;
 
 use std::time::{Duration, Instant};
 
-use bstr::ByteSlice;
 use crabbox_core::{ErrorKind, Result, id};
 use crabbox_evidence::{History, Mask, Record};
 use crabbox_link::{Client, Following, Happening, Notice, Outcome, Place, Task};
@@ -69,18 +68,6 @@ pub fn attempt(
     (report, outcome)
 }
 
-/// Read from the text that sets the variables, so that no source of one is missed.
-fn mask(environment: &Environment) -> Mask {
-    let nothing = String::new();
-    let exports = environment.exports([("_", &nothing); 3]);
-    let lines = exports.lines().filter(|line| !line.starts_with(b"export TERM="));
-    Mask::new(lines.map(|line| {
-        let assigned = line.strip_prefix(b"export ").and_then(|line| line.split_once_str("='"));
-        let quoted = assigned.map_or(line, |(_, quoted)| quoted);
-        quoted.strip_suffix(b"'").unwrap_or(quoted).replace(r"'\''", "'")
-    }))
-}
-
 struct Runner<'a, 't> {
     arguments: &'a Run,
     project: &'a Project,
@@ -101,7 +88,7 @@ impl Runner<'_, '_> {
             ui.warn("--sync-only runs nothing, so the command is left out");
         }
         let environment = Environment::new(arguments, &project.settings, ui)?;
-        let (plan, mask) = (Plan::new(arguments, project, ui)?, mask(&environment));
+        let (plan, mask) = (Plan::new(arguments, project, ui)?, environment.mask());
         (self.report.label, self.report.timing_record) = (mask.text(&plan.label), plan.timing_record.clone());
         let sync = (!arguments.no_sync).then(|| job::sync(arguments, project)).transpose()?;
         let (lease, client, is_doomed) = self.lease()?;

@@ -66,3 +66,21 @@ fn each_run_adds_a_line_to_the_timing_record() {
     let status = |line| serde_json::from_str::<Value>(line).unwrap()["timing"]["exitCode"].clone();
     assert_eq!(lines.lines().map(status).collect::<Vec<_>>(), [0, 1]);
 }
+
+#[test]
+fn a_preset_and_a_job_bring_their_evidence() {
+    let world = world(Runner::Local);
+    world.write(
+        ".crabbox.yaml",
+        "presets: {qa: {command: 'touch {{scenario}}.png', artifactGlobs: ['{{scenario}}.png'], proofTemplate: t}}\n\
+         proofTemplates: {t: {behaviorAddressed: '{{scenario}} on {{provider}}'}}\n\
+         jobs: {j: {command: echo made >out, shell: true, label: nightly, downloads: [out=got/out], requiredArtifacts: [out]}}",
+    );
+    world.run(&["--preset", "qa", "--scenario", "login", "--emit-proof", "../proof.md"]).success();
+    assert!(world.sh("cat ../proof.md").contains("Behavior addressed: login on local\n"));
+    assert_eq!(world.sh("tar -tzf .crabbox/runs/*/*.tgz"), "login.png\n");
+
+    crabbox(&world, &["job", "run", "j"]).success();
+    assert_eq!(world.sh("cat got/out"), "made\n");
+    assert_eq!(json(&world, &["history"])[0]["label"], "nightly");
+}

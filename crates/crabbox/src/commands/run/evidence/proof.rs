@@ -80,7 +80,7 @@ pub fn render(
             "command" => span(&command),
             "logExcerpt" if is_code => excerpt.into(),
             "logExcerpt" => format!("\n\n{}\n\n", block("text", excerpt)),
-            _ => return None,
+            _ => return template.values.get(name).cloned(),
         })
     };
     let prose = |text: &str, usual: &str| fill(or(text.trim(), usual), |name| value(name, false));
