@@ -79,9 +79,15 @@ impl History {
         error.hint("set XDG_STATE_HOME to a folder that you can write")
     }
 
+    /// Fails unless a run could be recorded.
+    pub fn prepare(&self) -> Result<()> {
+        let made = DirBuilder::new().recursive(true).mode(0o700).create(&self.folder);
+        made.and_then(|()| append_to(&self.index_file())).map(drop).map_err(|cause| self.failed(cause))
+    }
+
     pub fn begin(&self, record: Record) -> Result<Journal> {
+        self.prepare()?;
         let begin = || {
-            DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
             let file = append_to(&self.record_file(&record.run_id))?;
             // A file system without locks only makes the run look deserted.
             _ = file.lock();

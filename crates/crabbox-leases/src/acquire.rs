@@ -1,6 +1,5 @@
 //! Getting a lease: a standing machine's, a new machine's, or one that is live already.
 
-use std::path::Path;
 use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -156,7 +155,7 @@ impl Leases {
                 claim.labels.end_of_life().is_some_and(|end| end > now + LEAST_LIFE_LEFT.min(order.ttl / 2));
             (claim.release, claim.labels.get("reuse_key"), &*claim.route_scope)
                 == (order.release, &*fingerprint, scope)
-                && Path::new(&claim.repo_root) == order.request.checkout
+                && claim.repo_root == order.request.checkout.to_string_lossy()
                 && claim.is_ready()
                 && has_time
         };

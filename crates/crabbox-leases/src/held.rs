@@ -68,7 +68,7 @@ impl Leases {
     /// Under the claim's guard, makes this process one of its users.
     pub(crate) fn enter(&self, claim: &mut Claim, checkout: &Path, reclaim: bool) -> Result<File> {
         self.refuse_released(claim)?;
-        if Path::new(&claim.repo_root) != checkout && !claim.repo_root.is_empty() {
+        if claim.repo_root != checkout.to_string_lossy() && !claim.repo_root.is_empty() {
             if !reclaim {
                 let cause =
                     format!("lease {} is claimed by the checkout {}", claim.lease_id, claim.repo_root);

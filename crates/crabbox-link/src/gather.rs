@@ -76,8 +76,10 @@ impl Place {
             })
         };
         let mut reader = BufReader::with_capacity(BUFFER, &connection.output);
-        let cannot = || format!("use {}", std::env::temp_dir().display());
-        let (mut spool, mut total) = (tempfile::tempfile().context(ErrorKind::Other, cannot)?, 0);
+        let cannot = || format!("use {}", self.cache.display());
+        // The temporary folder is often in memory.
+        let spool = std::fs::create_dir_all(&self.cache).and_then(|()| tempfile::tempfile_in(&self.cache));
+        let (mut spool, mut total) = (spool.context(ErrorKind::Other, cannot)?, 0);
         for _ in 0..=MOST_FILES {
             let header = pass_until(&mut reader, mark.as_bytes(), |_| {});
             let header = header.and_then(|()| rest_of_line(&mut reader)).map_err(lost)?;
@@ -110,6 +112,7 @@ impl Place {
             let content = match &*status {
                 _ if size > limit => Err(format!("it is over {}", units::bytes(limit))),
                 "0" => Ok(&mut spool),
+                "outside" => Err("a link leads it out of the workspace".into()),
                 _ => Err("the runner cannot read it".into()),
             };
             let path = path.strip_prefix(b"./").unwrap_or(&path).as_bstr().to_owned();

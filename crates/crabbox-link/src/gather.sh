@@ -1,5 +1,5 @@
 # shellcheck shell=sh
-# Sends the files that a run has left. It needs only the shell and `head`, as an image may lack find and tar.
+# Sends the files that a run has left. It needs only the shell, `head` and `readlink`, as an image may lack find and tar.
 IFS=
 
 # Whether no other run has had the workspace since.
@@ -34,8 +34,15 @@ offer() {
   [ ! -x "$1" ] || mode=program
   say "$number $age $mode"
   printf '%s\0' "$1"
-  head -c "$limit" "$1"
-  say $?
+  if stays_inside "$1"; then head -c "$limit" "$1"; say $?; else say outside; fi
+}
+
+# Only the user can name an absolute path, and a repository can bring links.
+stays_inside() {
+  case $1 in /*) return ;; esac
+  part=$1
+  while [ ! -L "$part" ]; do case $part in */*) part=${part%/*} ;; *) return 0 ;; esac; done
+  case $(readlink -f "$1") in "$(pwd -P)"/*) ;; *) return 1 ;; esac
 }
 
 is_hidden() {

@@ -55,7 +55,7 @@ pub fn named(project: &Project, name: Option<&str>) -> Result<Option<Claim>> {
     }
     let mut own = leases.all().0;
     own.retain(|claim| {
-        project.root.as_os_str() == &*claim.repo_root && provider.is_none_or(|it| it == claim.provider)
+        project.root.to_string_lossy() == claim.repo_root && provider.is_none_or(|it| it == claim.provider)
     });
     match (own.pop(), own.is_empty()) {
         (Some(claim), true) => Ok(Some(claim)),

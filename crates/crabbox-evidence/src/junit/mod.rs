@@ -33,6 +33,9 @@ pub struct Results {
     pub flaky: u64,
     pub time_seconds: f64,
     pub failed: Vec<Failure>,
+    /// Whether a report from before the run is among the files.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub has_old_report: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -80,6 +83,7 @@ struct Suite {
     declared_seconds: f64,
     seconds: f64,
     cases: Vec<Case>,
+    is_in_case: bool,
     has_suites: bool,
     namesakes: Namesakes,
 }
@@ -101,10 +105,10 @@ fn attribute(element: &BytesStart, name: &str) -> String {
     element.try_get_attribute(name).ok().flatten().map(|it| unescaped(&it.value)).unwrap_or_default()
 }
 
-/// Surefire groups the thousands.
+/// Surefire groups the thousands, and some locales have a decimal comma.
 fn seconds(element: &BytesStart) -> f64 {
-    attribute(element, "time")
-        .replace(',', "")
+    let time = attribute(element, "time");
+    time.replace(',', if time.contains('.') { "" } else { "." })
         .parse()
         .ok()
         .filter(|it| (0.0..1e9).contains(it))
@@ -143,16 +147,15 @@ impl Suite {
 
     /// Takes in an element that is neither a suite nor the root.
     fn read(&mut self, element: &BytesStart, reader: &mut Reader<&[u8]>) -> quick_xml::Result<()> {
-        match (element.local_name().into_inner(), self.cases.last_mut()) {
+        match (element.local_name().into_inner(), self.cases.last_mut().filter(|_| self.is_in_case)) {
             ("property", _) if attribute(element, "name") == "go.version" => {
                 self.namesakes = Namesakes::AnyPassCounts;
             }
             ("testcase", _) => {
                 let [name, classname, file] = ["name", "classname", "file"].map(|it| attribute(element, it));
-                let identity =
-                    Failure { suite: self.name.clone(), name, classname, file, ..Failure::default() };
+                let identity = Failure { name, classname, file, ..Failure::default() };
                 self.cases.push(Case { identity, ..Case::default() });
-                self.seconds += seconds(element);
+                (self.seconds, self.is_in_case) = (self.seconds + seconds(element), true);
             }
             ("skipped", Some(case)) => case.is_skipped = true,
             ("flakyFailure" | "flakyError", Some(case)) => case.was_retried = true,
@@ -163,6 +166,13 @@ impl Suite {
             // gotestsum's summary is always this one word.
             let says_little = matches!(summary.trim(), "" | "Failed") && !text.trim().is_empty();
             let message = if says_little { &text } else { &summary }.trim().into();
+            // One outside any case is the suite's own, as when it crashed.
+            if !self.is_in_case {
+                self.cases.push(Case {
+                    identity: Failure { name: self.name.clone(), ..Failure::default() },
+                    ..Case::default()
+                });
+            }
             if let Some(case) = self.cases.last_mut() {
                 let (kind, r#type) = (kind.into(), attribute(element, "type"));
                 case.problems.push(Failure { message, kind, r#type, ..case.identity.clone() });
@@ -187,6 +197,8 @@ impl Suite {
             if self.namesakes == Namesakes::AnyFailureCounts {
                 test.problems.extend(case.problems);
                 (test.was_retried, test.is_skipped) = (true, case.is_skipped);
+            } else if test.is_skipped {
+                *test = case;
             } else if !case.is_skipped && test.problems.is_empty() != case.problems.is_empty() {
                 (test.problems, test.was_retried) = (Vec::new(), true);
             }
@@ -229,7 +241,7 @@ impl Results {
     fn parse(text: &str) -> Result<Self, String> {
         let mut reader = Reader::from_str(text);
         (reader.config_mut().expand_empty_elements, reader.config_mut().allow_dangling_amp) = (true, true);
-        let (mut results, mut open) = (Self::default(), Vec::<Suite>::new());
+        let (mut results, mut open, mut has_root) = (Self::default(), Vec::<Suite>::new(), false);
         let is_suite = |name: &str| matches!(name, "testsuite" | "testsuites");
         let malformed = |cause| format!("it is not well-formed XML: {cause}");
         loop {
@@ -247,11 +259,18 @@ impl Results {
                 }
                 Event::End(element) if is_suite(element.local_name().into_inner()) => {
                     let seconds = open.pop().map_or(0.0, |suite| results.add_suite(suite));
-                    let Some(parent) = open.last_mut() else {
-                        return Ok(Self { time_seconds: seconds, ..results });
-                    };
-                    (parent.seconds, parent.has_suites) = (parent.seconds + seconds, true);
+                    match open.last_mut() {
+                        Some(parent) => {
+                            (parent.seconds, parent.has_suites) = (parent.seconds + seconds, true)
+                        }
+                        // Reports that were joined end to end have several roots.
+                        None => (results.time_seconds, has_root) = (results.time_seconds + seconds, true),
+                    }
                 }
+                Event::End(element) if element.local_name().into_inner() == "testcase" => {
+                    open.last_mut().into_iter().for_each(|suite| suite.is_in_case = false);
+                }
+                Event::Eof if open.is_empty() && has_root => return Ok(results),
                 Event::Eof if open.is_empty() => return Err("it is not a JUnit report".into()),
                 Event::Eof => return Err("it is cut short".into()),
                 _ => {}
@@ -269,7 +288,8 @@ impl Results {
             let has = |kind| problems.iter().any(|problem| problem.kind == kind).into();
             self.count(0, [1, has("failure"), has("error"), (is_skipped && problems.is_empty()).into()]);
             self.flaky += u64::from(was_retried && !is_skipped && problems.is_empty());
-            self.failed.extend(problems.into_iter().take(MOST_NAMED_FAILURES - self.failed.len()));
+            let named = problems.into_iter().map(|problem| Failure { suite: suite.name.clone(), ..problem });
+            self.failed.extend(named.take(MOST_NAMED_FAILURES - self.failed.len()));
         }
         if suite.declared_seconds > 0.0 { suite.declared_seconds } else { suite.seconds }
     }

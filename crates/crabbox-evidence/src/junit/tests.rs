@@ -89,3 +89,14 @@ fn a_report_that_is_cut_anywhere_or_is_none_is_refused() {
     assert_eq!(read("<coverage/>").unwrap_err(), "it is not a JUnit report");
     assert!(read("<testsuite>".repeat(100_000)).unwrap_err().contains("deep"));
 }
+
+#[test]
+fn no_failure_is_lost_after_a_root_outside_a_case_or_behind_a_skip() {
+    let joined = r#"<?xml version="1.0"?><testsuite time="0,25"><testcase/></testsuite>
+        <?xml version="1.0"?><testsuite name="s"><testcase name="fine"/><error message="crashed"/></testsuite>
+        <testsuite><property name="go.version"/><testcase name="a"><skipped/></testcase>
+        <testcase name="a"><failure/></testcase></testsuite>"#;
+    let results = read(joined).unwrap();
+    assert_eq!((counts(&results), results.time_seconds), ([4, 1, 1, 0, 0], 0.25));
+    assert_eq!([&results.failed[0].name, &results.failed[0].message], ["s", "crashed"]);
+}

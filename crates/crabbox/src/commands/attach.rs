@@ -1,6 +1,6 @@
 //! `crabbox attach` and `crabbox cancel`: joining a run that has a local record.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crabbox_core::{Context, Error, ErrorKind, Result, id};
 use crabbox_evidence::{History, Mask, Record};
@@ -16,6 +16,9 @@ use super::run::{job, streams};
 use crate::args::RunId;
 use crate::config;
 use crate::ui::Ui;
+
+/// How long the verdict of another follower is waited for.
+const COLLECTING: Duration = Duration::from_secs(15 * 60);
 
 pub fn attach(run: &RunId, timing_json: bool, ui: &Ui) -> Result<u8> {
     let (record, mut report) = find(run)?;
@@ -34,7 +37,7 @@ pub fn attach(run: &RunId, timing_json: bool, ui: &Ui) -> Result<u8> {
     let outcome = follow(&record, Role::Viewer, &mut report, ui).map(Some);
     let status = report.finish(&outcome, false, timing_json, ui);
     // The first to collect it may have found more against it than the command's own status.
-    Ok(record.exit_code.filter(|_| status == 0).unwrap_or(status))
+    Ok(find(run)?.0.exit_code.filter(|_| status == 0).unwrap_or(status))
 }
 
 pub fn cancel(run: &RunId, ui: &Ui) -> Result<()> {
@@ -74,13 +77,13 @@ fn follow(record: &Record, role: Role, report: &mut Report, ui: &Ui) -> Result<E
         work_root: record.work_root.clone(),
         lease_id: record.lease_id.clone(),
         helpers: job::helpers(),
-        cache: Default::default(),
+        cache: folders.cache.clone().into(),
     };
     let mut run = Following::join(place.clone(), &record.run_id, role, &|notice| notices.show(notice))?;
     // Whoever else is following the run keeps its record.
-    let journal = History::of(&folders.state).resume(&record.run_id);
-    let plan = Plan::default();
-    report.recording = journal.map(|journal| Recording::new(journal, Mask::default()));
+    let (history, plan) = (History::of(&folders.state), Plan::default());
+    let resume = || history.resume(&record.run_id).map(|journal| Recording::new(journal, Mask::default()));
+    report.recording = resume();
     if role == Role::Viewer {
         ui.end_progress();
         let has_log_to_keep = |it: &&mut Recording| !it.record().has_secrets && !it.record().has_whole_log;
@@ -97,6 +100,18 @@ fn follow(record: &Record, role: Role, report: &mut Report, ui: &Ui) -> Result<E
     let leases = Leases::new(&folders);
     match &exit {
         Ok(exit) => {
+            let deadline = Instant::now() + COLLECTING;
+            while report.recording.is_none() && !record.collection.is_empty() && role == Role::Viewer {
+                if Instant::now() > deadline {
+                    let error =
+                        ErrorKind::Workspace.error("another command is still collecting the run's files");
+                    return Err(error.hint("attach again once that has ended"));
+                }
+                ui.progress("waiting for another command to collect the run's files");
+                std::thread::sleep(Duration::from_millis(20));
+                report.recording = resume();
+            }
+            ui.end_progress();
             let claim = leases.get(&record.lease_id).ok().flatten().filter(|_| record.detached);
             let is_doomed = claim.is_some_and(|it| it.is_managed() && it.release == Some(Release::AfterUse));
             report.settle(*exit, &Scene { place: &place, plan: &plan, is_doomed, is_verbose: false, ui });

@@ -22,6 +22,10 @@ pub enum Invocation {
     Script { path: BString, content: Vec<u8>, arguments: Vec<BString> },
 }
 
+pub fn sha256(bytes: &[u8]) -> String {
+    Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
 impl Invocation {
     /// `None` where only a sync is asked for.
     pub fn new(arguments: &Run) -> Result<Option<Self>> {
@@ -63,7 +67,7 @@ impl Invocation {
         if content.trim_ascii().is_empty() {
             return Err(ErrorKind::Usage.error("the script is empty").hint("give one with a command in it"));
         }
-        let hash: String = Sha256::digest(&content)[..6].iter().map(|byte| format!("{byte:02x}")).collect();
+        let hash = &sha256(&content)[..12];
         let name = file.file_name().unwrap_or_default().as_bytes();
         let path = bstr::concat([format!(".crabbox/scripts/{hash}-").as_bytes(), name]).into();
         Ok(Self::Script { path, content, arguments })

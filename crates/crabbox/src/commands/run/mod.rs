@@ -21,7 +21,7 @@ use serde_json::json;
 
 use self::environment::Environment;
 use self::evidence::{Plan, Recording};
-use self::invocation::Invocation;
+use self::invocation::{Invocation, sha256};
 use self::notices::Notices;
 use self::report::{Report, Scene};
 use self::stop::Stopper;
@@ -91,6 +91,7 @@ impl Runner<'_, '_> {
         let (plan, mask) = (Plan::new(arguments, project, ui)?, environment.mask());
         (self.report.label, self.report.timing_record) = (mask.text(&plan.label), plan.timing_record.clone());
         let sync = (!arguments.no_sync).then(|| job::sync(arguments, project)).transpose()?;
+        self.history.prepare()?;
         let (lease, client, is_doomed) = self.lease()?;
         if let Some(names) = environment.names().filter(|_| invocation.is_some()) {
             ui.line(format!(
@@ -98,7 +99,7 @@ impl Runner<'_, '_> {
                 self.report.provider
             ));
         }
-        let prelude = plan.collection.has_reports().then(crabbox_link::starting_line).unwrap_or_default();
+        let prelude = (!plan.collection.is_empty()).then(crabbox_link::starting_line).unwrap_or_default();
         let command = self.persist(|runner| {
             // A new id each time, since the runner is told never to start one that was given up.
             let run_id = id::run_id(fastrand::u64(..));
@@ -119,7 +120,8 @@ impl Runner<'_, '_> {
             runner.report.run_id = run_id;
             runner.report.recording.take().into_iter().for_each(Recording::forget);
             if start.is_some() {
-                let journal = runner.history.begin(runner.record(&lease, &plan, &mask))?;
+                let journal =
+                    runner.history.begin(runner.record(&lease, &plan, &mask, invocation.as_ref()))?;
                 runner.report.recording = Some(Recording::new(journal, mask.clone()));
             }
             let upload = invocation.as_ref().and_then(Invocation::upload);
@@ -215,15 +217,20 @@ impl Runner<'_, '_> {
         Ok(command)
     }
 
-    fn record(&self, lease: &Place, plan: &Plan, mask: &Mask) -> Record {
+    fn record(&self, lease: &Place, plan: &Plan, mask: &Mask, invocation: Option<&Invocation>) -> Record {
         let (Self { arguments, report, .. }, Identity { owner, org }) = (self, Identity::given());
         let mut command: Vec<_> =
             arguments.words.iter().map(|word| mask.text(&word.to_string_lossy())).collect();
-        match &arguments.script {
-            Some(file) => _ = command.splice(..0, ["--script".into(), file.to_string_lossy().into()]),
-            None if arguments.script_stdin => command.insert(0, "--script-stdin".into()),
-            None if arguments.shell => command = vec![command.join(" ")],
-            None => {}
+        match invocation {
+            Some(Invocation::Script { content, .. }) => {
+                let file = arguments.script.as_ref().map(|file| format!("--script={}", file.display()));
+                command.splice(
+                    ..0,
+                    [file.unwrap_or("--script-stdin".into()), format!("sha256:{}", sha256(content))],
+                );
+            }
+            _ if arguments.shell => command = vec![command.join(" ")],
+            _ => {}
         }
         let (started_at, leased_at) = report.times();
         Record {

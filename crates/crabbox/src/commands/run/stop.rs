@@ -143,6 +143,7 @@ impl Stopper {
 
     fn exit(&self, reason: Reason) -> ! {
         self.release();
+        super::evidence::discard_drafts();
         let farewell = locked(&self.0).farewell.take();
         farewell.into_iter().for_each(|farewell| farewell());
         process::exit(reason.exit_code().into())

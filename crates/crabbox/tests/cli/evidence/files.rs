@@ -166,3 +166,29 @@ fn what_cannot_work_is_refused_before_a_lease() {
     crabbox(&cloud.world, &["watch", "--attest", "x", "true"]).fails(2, "watch does not take");
     assert_eq!(cloud.calls("create"), 0);
 }
+
+#[test]
+fn a_link_out_of_the_workspace_is_not_collected_and_one_failure_costs_no_other_file() {
+    let world = world(Runner::Local);
+    world.sh("mkdir ../outside; echo secret >../outside/k; ln -s $PWD/../outside out; ln -s $PWD/../outside/k k.log
+        echo fine >real.log; ln -s real.log latest; mkfifo ../pipe");
+    let flags = "--download out/k=../got --download latest=../pipe --download latest=../latest --artifact-glob *.log --artifact-glob out/** true";
+    let outcome =
+        world.run(&flags.split(' ').collect::<Vec<_>>()).fails(7, "out/k is left out: a link leads it out");
+    outcome.fails(7, "cannot write").fails(7, "latest is from before this run");
+    assert_eq!(names(&world, ".crabbox/runs/*/*.tgz"), ["real.log"]);
+    assert_eq!(world.sh("cat ../latest; ! test -e ../got"), "fine\n");
+}
+
+#[test]
+fn ctrl_c_while_files_arrive_leaves_no_draft() {
+    let world = world(Runner::Local);
+    let script = "echo small >a; truncate -s 4G b";
+    let mut run = Run::start(&world, &["--download", "a=got/a", "--artifact-glob", "b", script]);
+    wait_until("a draft is there", || {
+        fs::read_dir(world.checkout.join("got")).is_ok_and(|it| it.count() > 0)
+    });
+    crabbox_testkit::signal(run.child.id() as i32, rustix::process::Signal::INT);
+    run.exits(130);
+    assert_eq!(world.sh("ls -A got; ls -A .crabbox/runs"), ".gitignore\n");
+}

@@ -84,3 +84,19 @@ fn a_preset_and_a_job_bring_their_evidence() {
     assert_eq!(world.sh("cat got/out"), "made\n");
     assert_eq!(json(&world, &["history"])[0]["label"], "nightly");
 }
+
+#[test]
+fn a_proof_holds_no_secret_and_does_not_outlive_a_failed_run() {
+    let world = world(Runner::Local);
+    world.write("script", r"printf 'super\033[31msecret\n'; exit $1");
+    let run = |status| {
+        let mut run =
+            world.crabbox(&["run", "--allow-env=T", "--emit-proof=../proof", "--script=script", status]);
+        crabbox_testkit::Outcome::of(run.env("T", "supersecret"))
+    };
+    run("0").success();
+    let (proof, sum) = (world.sh("cat ../proof"), world.sh("sha256sum script"));
+    assert!(proof.contains("\n***\n") && proof.contains(&sum[..64]), "{proof}");
+    run("1").fails(1, "");
+    assert!(!world.root.join("proof").exists());
+}

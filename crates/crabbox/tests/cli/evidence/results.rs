@@ -53,3 +53,17 @@ fn failed_tests_fail_a_run_only_if_asked_and_the_commands_status_comes_first() {
         world.run(&["true"]).fails(2, "results.junit");
     }
 }
+
+#[test]
+fn the_gate_counts_an_unread_report_but_no_old_one_and_tells_every_follower() {
+    let world = world(Runner::Local);
+    world.write("report", FAILING);
+    let gated =
+        |flags: &[&str]| world.run(&[&["--junit", "*.xml", "--fail-on-test-failures"], flags].concat());
+    gated(&["head -c 60 report >a.xml"]).fails(1, "could not be read");
+    let id = gated(&["--detach", "sleep 1; cp report a.xml"]).success().stdout;
+    std::thread::scope(|scope| {
+        (0..2).for_each(|_| _ = scope.spawn(|| crabbox(&world, &["attach", id.trim()]).fails(1, "")))
+    });
+    gated(&["true"]).fails(0, "from before this run are left out, such as a.xml");
+}

@@ -11,7 +11,7 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 use tempfile::NamedTempFile;
 
-use super::destination::{cannot_write, folder_of};
+use super::destination::{cannot_write, draft_in, folder_of};
 
 pub struct Archive {
     path: PathBuf,
@@ -22,7 +22,7 @@ pub struct Archive {
 impl Archive {
     /// The draft lies in `folder`, and the archive will at `name` below that.
     pub fn new(folder: &Path, name: &str) -> Result<Self> {
-        let draft = GzEncoder::new(cannot_write(NamedTempFile::new_in(folder), folder)?, Compression::fast());
+        let draft = GzEncoder::new(cannot_write(draft_in(folder), folder)?, Compression::fast());
         Ok(Self {
             path: folder.join(name),
             builder: tar::Builder::new(BufWriter::new(draft)),

@@ -4,9 +4,27 @@ use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use crabbox_core::{Context, ErrorKind, Result};
-use rustix::fs::Access;
+use crabbox_runner::locked;
+use rustix::fs::{Access, Mode, OFlags};
+use tempfile::NamedTempFile;
+
+static DRAFTS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+
+/// A file that goes when it is dropped. Its name never syncs, should we be killed.
+pub fn draft_in(folder: &Path) -> io::Result<NamedTempFile> {
+    let mut drafts = locked(&DRAFTS);
+    NamedTempFile::with_prefix_in("._crabbox-", folder).inspect(|draft| drafts.push(draft.path().into()))
+}
+
+/// For an exit that drops nothing. No draft can be made after it.
+pub fn discard_drafts() {
+    let drafts = locked(&DRAFTS);
+    drafts.iter().for_each(|draft| _ = fs::remove_file(draft));
+    std::mem::forget(drafts);
+}
 
 pub fn cannot_write<T>(outcome: io::Result<T>, path: &Path) -> Result<T> {
     outcome.context(ErrorKind::Workspace, || format!("write {}", path.display()))
@@ -40,7 +58,10 @@ pub fn folder_of(path: &Path) -> io::Result<&Path> {
 
 pub fn create(path: &Path) -> io::Result<File> {
     if is_stream(path) {
-        return File::options().append(true).open(path);
+        // A pipe that nobody reads is refused, and not waited for.
+        let stream =
+            rustix::fs::open(path, OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?;
+        return Ok(rustix::fs::fcntl_setfl(&stream, OFlags::APPEND).map(|()| stream.into())?);
     }
     folder_of(path)?;
     _ = fs::remove_file(path);

@@ -9,5 +9,6 @@ mod proof;
 mod recording;
 
 pub use self::destination::append;
+pub use self::destination::discard_drafts;
 pub use self::plan::Plan;
 pub use self::recording::{Artifact, Recording};

@@ -88,8 +88,12 @@ pub fn render(
     let tree =
         record.tree_digest.as_ref().map(|digest| format!(", with tree `{digest}`")).unwrap_or_default();
     let place = format!("Lease {{{{leaseId}}}} ({{{{slug}}}}) on {{{{provider}}}}{tree}.");
-    let tests =
-        record.results.as_ref().map(|it| format!(" Tests: {}.", results::totals(it))).unwrap_or_default();
+    let tests = record
+        .results
+        .as_ref()
+        .filter(|it| !it.has_old_report)
+        .map(|it| format!(" Tests: {}.", results::totals(it)))
+        .unwrap_or_default();
     // Where the checkout is on this machine is nobody else's business.
     let name =
         |it: &Artifact| span(&it.path.strip_prefix(&record.repo_root).unwrap_or(&it.path).to_string_lossy());

@@ -1,6 +1,6 @@
 //! Keeping one run's evidence, from its start to its release.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::PathBuf;
 
@@ -62,6 +62,10 @@ impl Recording {
     pub fn listen(&mut self, plan: &Plan) -> Result<()> {
         self.log = Some(log::Writer::new(self.journal.log_file(), &self.mask));
         self.digest = plan.receipt.as_ref().map(|_| Sha256::new());
+        // An earlier run's must not speak for this one.
+        let certificates =
+            plan.proof.iter().map(|(path, _)| path).chain(plan.receipt.iter().map(|(path, _)| path));
+        certificates.filter(|path| !destination::is_stream(path)).for_each(|path| _ = fs::remove_file(path));
         for (position, kind) in ["capture-stdout", "capture-stderr"].into_iter().enumerate() {
             let Some(path) = plan.captures[position].clone() else { continue };
             let file = cannot_write(destination::create(&path), &path)?;
@@ -159,6 +163,9 @@ impl Recording {
             Some(results) if fails_with_tests && results.has_failures() => {
                 Err(ErrorKind::Other.error("the test results list failures, so the run fails"))
             }
+            _ if fails_with_tests && collected.has_unread_report => {
+                Err(ErrorKind::Other.error("a test report could not be read, so the run fails"))
+            }
             _ => Ok(()),
         }
     }
@@ -170,7 +177,8 @@ impl Recording {
                 .map(|()| Artifact { kind, path: path.clone(), bytes: text.len() as u64 })
         };
         if let Some((path, template)) = &plan.proof {
-            let excerpt = proof::excerpt(&Log::read(&self.journal.log_file())?.bytes(None));
+            // Masked again, since colours can have split a secret.
+            let excerpt = self.mask.text(&proof::excerpt(&Log::read(&self.journal.log_file())?.bytes(None)));
             self.keep(
                 write("proof", path, proof::render(template, self.record(), &excerpt, &self.artifacts)?)?,
                 ui,
