@@ -40,6 +40,8 @@ pub struct Setting {
     pub needs_trust: fn(&str) -> bool,
     /// If there are any, the text must be one of them, in any case.
     pub choices: &'static [&'static str],
+    /// Says what is wrong with a text.
+    pub check: fn(&str) -> Result<(), String>,
     /// Whether `[]`, or `none` in a variable or flag, empties the list.
     pub is_clearable: bool,
 }
@@ -67,6 +69,7 @@ impl Setting {
             flag: None,
             needs_trust: |_| false,
             choices: &[],
+            check: |_| Ok(()),
             is_clearable: false,
         }
     }
@@ -95,6 +98,10 @@ impl Setting {
         Self { choices, ..self }
     }
 
+    pub const fn checked(self, check: fn(&str) -> Result<(), String>) -> Self {
+        Self { check, ..self }
+    }
+
     pub const fn clearable(self) -> Self {
         Self { is_clearable: true, ..self }
     }
@@ -108,6 +115,7 @@ impl Setting {
         if text.is_empty() {
             return Ok(None);
         }
+        (self.check)(text)?;
         Ok(match self.shape {
             _ if self.is_clearable && text.eq_ignore_ascii_case("none") => Some(Value::List(Vec::new())),
             Shape::Text if !self.choices.is_empty() => {

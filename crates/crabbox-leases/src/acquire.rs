@@ -25,6 +25,8 @@ pub struct Order<'a> {
     pub request: Request<'a>,
     /// `None` keeps it until it is stopped.
     pub release: Option<Release>,
+    /// Whether a matching lease of the checkout will do.
+    pub may_reuse: bool,
     pub slug: Option<&'a str>,
     /// Makes the create one that can be repeated.
     pub fixed_id: Option<&'a str>,
@@ -105,7 +107,7 @@ impl Leases {
         }
         // Held while the new lease is made, so that two commands at once come to share one.
         let checkout = id::fingerprint(&[order.request.checkout.as_os_str().as_encoded_bytes()]);
-        let is_reuse = order.release == Some(Release::WhenIdle);
+        let is_reuse = order.may_reuse;
         let _one_at_a_time =
             is_reuse.then(|| self.lock(&format!("reuse-{checkout}"), Lock::Create)).transpose()?;
         if let Some(held) = is_reuse.then(|| self.reusable(order, &provider.scope()?)).transpose()?.flatten()
@@ -158,6 +160,7 @@ impl Leases {
                 && claim.repo_root == order.request.checkout.to_string_lossy()
                 && claim.is_ready()
                 && has_time
+                && order.slug.is_none_or(|slug| id::slug(slug) == claim.slug)
         };
         // Each such lease has a warden, so the other claims need not be read.
         let candidates = self.watched().into_iter().filter_map(|lease_id| self.get(&lease_id).ok().flatten());
@@ -191,7 +194,12 @@ impl Leases {
     ) -> Result<(Claim, std::fs::File)> {
         let _slugs = self.lock("slugs", Lock::Guard)?;
         let mut slug = order.slug.map_or_else(|| id::generated_slug(lease_id), id::slug);
-        let fingerprint = format!("{}-{slug}", order.fingerprint());
+        let fingerprint = format!(
+            "{}-{slug}-{}-{}",
+            order.fingerprint(),
+            order.ttl.as_secs(),
+            order.idle_timeout.as_secs()
+        );
         if order.slug.is_some()
             && self.all().0.iter().any(|other| other.slug == slug && other.lease_id != lease_id)
         {

@@ -125,6 +125,12 @@ impl Leases {
         Ok(claim)
     }
 
+    /// The provider hears of it with the next heartbeat.
+    pub fn set_idle_timeout(&self, held: &mut Held, timeout: Duration) -> Result<()> {
+        let touch = |claim: &mut Claim| self.refuse_released(claim).map(|()| claim.touch(Some(timeout)));
+        self.edit(&held.claim.lease_id, touch).map(|claim| held.claim = claim)
+    }
+
     /// Has a lease outlast this process for a detached run, or no longer.
     pub fn note_detached_run(&self, lease_id: &str, run_id: &str, is_pending: bool) -> Result<()> {
         self.update(lease_id, |claim| {

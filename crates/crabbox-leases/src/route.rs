@@ -3,14 +3,42 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use crabbox_core::settings::{Settings, Shape, Source, Value};
+use crabbox_core::settings::{Setting, Settings, Shape, Source, Value};
 use crabbox_core::{ErrorKind, Result};
-use crabbox_providers::{Adapter, Endpoint, Kind, Provider, Request};
+use crabbox_providers::{Adapter, Endpoint, Kind, Provider, Request, SHAPE, TARGET, TYPE};
 
 use crate::claim::Claim;
 use crate::store::Leases;
 
 impl Claim {
+    /// Whether it holds the settings that it was made with, and so needs no others.
+    pub fn has_route(&self) -> bool {
+        self.route.is_some()
+    }
+
+    /// Refuses a flag that asks for another machine than this lease has.
+    pub fn admit(&self, settings: &Settings, class: &Setting) -> Result<()> {
+        let routed = |setting: &Setting| {
+            self.route.as_ref().and_then(|it| it.get(setting.key)?.as_str()).unwrap_or_default()
+        };
+        let labelled = [(class, "class"), (&TYPE, "server_type"), (&TARGET, "target")];
+        let labelled = labelled.into_iter().map(|(setting, label)| (setting, self.labels.get(label)));
+        for (setting, has) in labelled.chain(SHAPE.map(|setting| (setting, routed(setting)))) {
+            let (Some(flag @ Source::Flag(_)), Some(wanted)) =
+                (settings.source(setting), settings.text(setting)?)
+            else {
+                continue;
+            };
+            if !has.is_empty() && !has.eq_ignore_ascii_case(wanted) {
+                let error = ErrorKind::Usage
+                    .error(format!("{flag} asks for {wanted}, and lease {} has {has}", self.slug));
+                return Err(error.hint("leave that flag out, or make a new lease"));
+            }
+            crabbox_providers::named(&self.provider).map(|adapter| adapter.admit(settings)).transpose()?;
+        }
+        Ok(())
+    }
+
     /// Whether a machine was made for it. So it is taken to be on a provider that we lack.
     pub fn is_managed(&self) -> bool {
         crabbox_providers::named(&self.provider)

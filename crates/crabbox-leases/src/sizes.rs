@@ -30,18 +30,20 @@ impl Order<'_> {
                 })),
             };
         }
-        let types = match settings.text(&TYPE)?.filter(|_| is_flag || !self.class_is_flag) {
-            Some(explicit) => vec![explicit.to_owned()],
-            None => classes.remove(&self.class.to_lowercase()).filter(|types| !types.is_empty()).ok_or_else(
-                || {
-                    let error = self.adapter.lacks(format!("the class {:?}", self.class));
-                    error.hint(format!(
-                        "pass --type, or --class with one of {}",
-                        Vec::from_iter(classes.into_keys()).join(", ")
-                    ))
-                },
-            )?,
-        };
+        let types =
+            match settings.text(&TYPE)?.filter(|it| !it.is_empty() && (is_flag || !self.class_is_flag)) {
+                Some(explicit) => vec![explicit.to_owned()],
+                None => classes
+                    .remove(&self.class.to_lowercase())
+                    .filter(|types| !types.is_empty())
+                    .ok_or_else(|| {
+                        let error = self.adapter.lacks(format!("the class {:?}", self.class));
+                        error.hint(format!(
+                            "pass --type, or --class with one of {}",
+                            Vec::from_iter(classes.into_keys()).join(", ")
+                        ))
+                    })?,
+            };
         let size = |server_type: String| {
             if Labels::plain(&server_type) != server_type {
                 let error = ErrorKind::Usage.error(format!("{server_type:?} is no machine type"));

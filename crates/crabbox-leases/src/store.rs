@@ -148,8 +148,8 @@ impl Leases {
         found.retain(|claim| {
             is_offered(claim) && !slug.is_empty() && (id::slug(&claim.slug) == slug || claim.cloud_id == name)
         });
-        if found.iter().any(|claim| Path::new(&claim.repo_root) == checkout) {
-            found.retain(|claim| Path::new(&claim.repo_root) == checkout);
+        if found.iter().any(|claim| claim.repo_root == checkout.to_string_lossy()) {
+            found.retain(|claim| claim.repo_root == checkout.to_string_lossy());
         }
         let ids: Vec<_> = found.iter().map(|claim| claim.lease_id.clone()).collect();
         match found.pop() {

@@ -111,8 +111,7 @@ fn open(request: &Request) -> Result<Box<dyn Provider>> {
             .error(format!("{image:?} is not an image"))
             .hint("correct localContainer.image"));
     }
-    let mut options =
-        Vec::from_iter(settings.text(&ARCH)?.map(|arch| format!("--platform=linux/{}", arch.to_lowercase())));
+    let mut options = Vec::from_iter(settings.text(&ARCH)?.map(|arch| format!("--platform=linux/{arch}")));
     for (option, setting) in [("cpus", &CPUS), ("memory", &MEMORY), ("network", &NETWORK), ("user", &USER)] {
         options.extend(
             settings.text(setting)?.filter(|value| *value != "0").map(|value| format!("--{option}={value}")),

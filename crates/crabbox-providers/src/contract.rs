@@ -17,7 +17,7 @@ pub struct Adapter {
     pub summary: &'static str,
     /// What becomes of a lease that nobody releases, with this machine off.
     pub guarantee: &'static str,
-    /// The operating systems that its machines can have.
+    /// The operating systems that its machines can have, the usual one first.
     pub targets: &'static [&'static str],
     pub features: &'static [Feature],
     pub settings: &'static [&'static Setting],

@@ -17,7 +17,7 @@ use crabbox_core::{Error, ErrorKind, Result};
 pub use self::contract::{
     Adapter, Endpoint, Feature, Folders, Identity, Kind, Machine, Provider, Request, Standing,
 };
-pub use self::machine::{SHAPE, TYPE};
+pub use self::machine::{SHAPE, TARGET, TYPE};
 pub use self::program::CREATE_TIMEOUT;
 
 pub static ADAPTERS: [&Adapter; 4] =

@@ -19,7 +19,7 @@ pub static ADAPTER: Adapter = Adapter {
     aliases: &[],
     summary: "A workspace on this machine, which is no security boundary",
     guarantee: "There is no machine to end, and the workspace stays",
-    targets: &["linux", "macos"],
+    targets: &[std::env::consts::OS],
     features: &[Feature::ThisMachine],
     settings: &[&WORK_ROOT],
     variables: &[],

@@ -10,16 +10,19 @@ pub static TYPE: Setting =
     Setting::new("serverType", Text, "The provider's own machine type, in place of the class")
         .variable("CRABBOX_SERVER_TYPE")
         .flag("type");
-pub(crate) static ARCH: Setting =
-    Setting::new("architecture", Text, "amd64 or arm64").variable("CRABBOX_ARCH").flag("arch");
+pub(crate) static ARCH: Setting = Setting::new("architecture", Text, "The processor's architecture")
+    .choices(&["amd64", "arm64", "x86_64", "aarch64"])
+    .variable("CRABBOX_ARCH")
+    .flag("arch");
 pub(crate) static OS: Setting =
     Setting::new("os", Text, "The distribution, such as ubuntu:24.04").variable("CRABBOX_OS").flag("os");
-pub(crate) static TARGET: Setting = Setting::new("target", Text, "The runner's operating system")
+pub static TARGET: Setting = Setting::new("target", Text, "The runner's operating system")
     .alias("targetOS")
     .default("linux")
     .variable("CRABBOX_TARGET")
     .flag("target");
-pub(crate) static NETWORK: Setting = Setting::new("network", Text, "auto or public")
+pub(crate) static NETWORK: Setting = Setting::new("network", Text, "How the runner is reached")
+    .choices(&["auto", "public", "tailscale"])
     .default("auto")
     .variable("CRABBOX_NETWORK")
     .flag("network");
@@ -47,8 +50,11 @@ impl Adapter {
                 || self.lacks(format!("{} {given:?} ({})", setting.key, source.unwrap_or(&Source::Default)));
             known.iter().copied().find(|known| known.eq_ignore_ascii_case(given)).ok_or_else(refusal)
         };
-        one_of(&ARCH, &["", "amd64", "arm64", "x86_64", "aarch64"])?;
         one_of(&NETWORK, &["auto", "public"])?;
-        one_of(&TARGET, self.targets)
+        if settings.source(&TARGET) == Some(&Source::Default) {
+            Ok(self.targets[0])
+        } else {
+            one_of(&TARGET, self.targets)
+        }
     }
 }

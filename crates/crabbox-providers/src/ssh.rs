@@ -10,20 +10,27 @@ const fn text(key: &'static str, variable: &'static str, help: &'static str) -> 
     Setting::new(key, Shape::Text, help).variable(variable)
 }
 
+fn is_port(text: &str) -> Result<(), String> {
+    crate::port(text).map(drop).map_err(|error| error.cause + " from 1 to 65535")
+}
+
 static HOST: Setting = text("static.host", "CRABBOX_STATIC_HOST", "The host or ssh alias to run on")
     .flag("static-host")
     .needs_trust(|_| true);
 static USER: Setting =
     text("static.user", "CRABBOX_STATIC_USER", "The login on that host").flag("static-user");
-static PORT: Setting = text("static.port", "CRABBOX_STATIC_PORT", "Its SSH port").flag("static-port");
+static PORT: Setting =
+    text("static.port", "CRABBOX_STATIC_PORT", "Its SSH port").flag("static-port").checked(is_port);
 static WORK_ROOT: Setting =
     text("static.workRoot", "CRABBOX_STATIC_WORK_ROOT", "The folder on it that holds workspaces")
         .flag("static-work-root");
-static ID: Setting = text("static.id", "CRABBOX_STATIC_ID", "A lease id, in place of one for each checkout");
+static ID: Setting = text("static.id", "CRABBOX_STATIC_ID", "A lease id, in place of one for each checkout")
+    .needs_trust(|_| true);
 static NAME: Setting = text("static.name", "CRABBOX_STATIC_NAME", "The lease's slug, in place of the host's");
 static SSH_USER: Setting = text("ssh.user", "CRABBOX_SSH_USER", "The login, unless `static.user` is set");
-static SSH_PORT: Setting =
-    text("ssh.port", "CRABBOX_SSH_PORT", "The port, unless `static.port` is set").flag("ssh-port");
+static SSH_PORT: Setting = text("ssh.port", "CRABBOX_SSH_PORT", "The port, unless `static.port` is set")
+    .flag("ssh-port")
+    .checked(is_port);
 static FALLBACK_PORTS: Setting =
     Setting::new("ssh.fallbackPorts", Shape::List, "The ports to try if that one does not answer")
         .variable("CRABBOX_SSH_FALLBACK_PORTS")

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use bstr::BString;
 use crabbox_core::settings::{Settings, Source, Value};
 use crabbox_core::{Context, Error, ErrorKind, Result};
-use crabbox_leases::Leases;
+use crabbox_leases::{Claim, Leases};
 use crabbox_providers::{Folders, Request};
 use crabbox_sync::{Checkout, Limits, Rule, Rules, Scan, Size};
 
@@ -41,13 +41,27 @@ impl Project {
     }
 
     pub fn for_job(job: Option<&str>, flags: &SettingFlags, ui: &Ui) -> Result<Self> {
+        Self::with(ui, |folders, root| config::load(folders, root, job, flags, ui))
+    }
+
+    /// A mistake in a config file must not keep a machine running, and a claim knows its own settings.
+    pub fn for_claims(flags: &SettingFlags, ui: &Ui) -> Result<Self> {
+        Self::with(ui, |folders, root| match config::load(folders, root, None, flags, ui) {
+            Err(error) if Leases::new(folders).all().0.iter().all(Claim::has_route) => {
+                config::load_without_files(folders, root, flags, ui).inspect(|_| ui.warn(error.cause))
+            }
+            loaded => loaded,
+        })
+    }
+
+    fn with(ui: &Ui, load: impl Fn(&Folders, &Path) -> Result<Settings>) -> Result<Self> {
         let current = current_folder()?;
         let (root, outside_git) = match find_root(&current) {
             Ok(root) => (root, None),
             Err(error) => (current.clone(), Some(error)),
         };
         let folders = config::folders()?;
-        let settings = config::load(&folders, &root, job, flags, ui)?;
+        let settings = load(&folders, &root)?;
         for claim in Leases::new(&folders).rouse_wardens() {
             ui.warn(format!("{} is not released yet: {}", claim.lease_id, claim.release_error));
         }

@@ -99,9 +99,11 @@ impl<'a> Tenancy<'a> {
 
     /// Uses the claim's lease, or else the one that the settings give.
     pub fn enter(&mut self, claim: Option<Claim>, occasion: &Occasion) -> Result<&Held> {
-        let held = match (self.held.take(), claim) {
+        let (settings, is_new) = (&occasion.project.settings, self.held.is_none());
+        let mut held = match (self.held.take(), claim) {
             (Some(held), _) => held,
             (None, Some(claim)) => {
+                claim.admit(&occasion.project.settings, &keys::CLASS)?;
                 let held = self.leases.resume(&claim, &occasion.project.request(), self.terms.reclaim)?;
                 if self.stops(false, false) {
                     self.set_release(&claim.lease_id, Some(Release::AfterUse))?;
@@ -111,6 +113,9 @@ impl<'a> Tenancy<'a> {
             }
             (None, None) => self.acquire(occasion)?,
         };
+        if is_new && !held.is_fresh && matches!(settings.source(&keys::IDLE_TIMEOUT), Some(Source::Flag(_))) {
+            self.leases.set_idle_timeout(&mut held, settings.duration(&keys::IDLE_TIMEOUT))?;
+        }
         Ok(self.held.insert(held))
     }
 
@@ -137,6 +142,7 @@ impl<'a> Tenancy<'a> {
             adapter,
             request: project.request(),
             release,
+            may_reuse: self.terms.reuse && !self.terms.must_be_new,
             slug: self.terms.slug.as_deref(),
             fixed_id,
             ttl: settings.duration(&keys::TTL),
@@ -188,8 +194,9 @@ impl<'a> Tenancy<'a> {
             "provider": claim.provider, "leaseId": claim.lease_id, "slug": claim.slug, "reused": !is_fresh, "kept": true,
             "runId": run_id, "cleanupCommand": claim.stop_command(),
         });
-        fs::write(file, format!("{handle:#}\n"))
-            .context(ErrorKind::Usage, || format!("write {}", file.display()))
+        (fs::create_dir_all(file.parent().unwrap_or(file))
+            .and_then(|()| fs::write(file, format!("{handle:#}\n"))))
+        .context(ErrorKind::Usage, || format!("write {}", file.display()))
     }
 
     /// Returns how its release went, if there was to be one.

@@ -17,6 +17,9 @@ pub struct Terms {
     /// Use this checkout's matching lease or make one; it is released when idle
     #[arg(long, conflicts_with_all = ["keep", "keep_on_failure", "stop_after"])]
     pub reuse: bool,
+    /// With `reuse`, for a lease that is released like one but is always new.
+    #[arg(skip)]
+    pub must_be_new: bool,
     /// Keep a new lease afterwards
     #[arg(long)]
     pub keep: bool,

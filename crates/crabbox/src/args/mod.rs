@@ -74,12 +74,19 @@ pub enum Command {
         /// Only show which those are
         #[arg(long)]
         dry_run: bool,
+        #[command(flatten)]
+        json: Json,
     },
     /// Show the claims that bind leases to checkouts
     #[command(subcommand)]
     Claims(ClaimsAction),
     /// Print the command that logs in to a lease
-    Ssh(Enter),
+    Ssh {
+        #[command(flatten)]
+        lease: Enter,
+        #[command(flatten)]
+        json: Json,
+    },
     /// Open a shell in a lease's workspace
     Connect(Enter),
     /// Copy a file or folder to or from a lease
@@ -289,7 +296,7 @@ pub struct Init {
 #[derive(Subcommand)]
 pub enum ConfigAction {
     /// Print the path of your config file
-    Path,
+    Path(Json),
     /// Print each setting's value and where it comes from
     Show(Json),
     /// Print the JSON Schema of a config file

@@ -27,7 +27,10 @@ const HIDDEN: &str = "<hidden>";
 pub fn act(action: Option<ConfigAction>, project: impl Fn() -> Result<Project>, ui: &Ui) -> Result<()> {
     match action {
         None => args::show_help("config"),
-        Some(ConfigAction::Path) => print(format!("{}\n", config::user_file(&config::folders()?).display()))?,
+        Some(ConfigAction::Path(json)) => {
+            let path = config::user_file(&config::folders()?).display().to_string();
+            if json.is_wanted { print_json(&json!({ "path": path })) } else { print(path + "\n") }?
+        }
         Some(ConfigAction::Show(json)) if json.is_wanted => print_json(&as_json(&project()?.settings))?,
         Some(ConfigAction::Show(_)) => print_lines(as_lines(&project()?.settings))?,
         Some(ConfigAction::Schema) => print_json(&schema())?,

@@ -13,6 +13,7 @@ fn facts(adapter: &Adapter) -> Value {
     json!({
         "provider": adapter.name, "family": adapter.name, "aliases": adapter.aliases, "kind": kind, "summary": adapter.summary,
         "targets": adapter.targets, "features": adapter.features, "coordinator": "never", "expiryGuarantee": adapter.guarantee,
+        "classCatalog": { "disposition": "unmapped", "profiles": [] },
     })
 }
 

@@ -31,6 +31,15 @@ const MISSED: &str = "
     actions.workflow broker.url coordinator browser code desktop tailscale.enabled tailscale.network
     jobs.*.browser jobs.*.code jobs.*.desktop jobs.*.hydrate.actions";
 
+pub const VARIABLES: [&str; 6] = [
+    "CRABBOX_ACTIONS_WORKFLOW",
+    "CRABBOX_BROWSER",
+    "CRABBOX_CODE",
+    "CRABBOX_COORDINATOR",
+    "CRABBOX_DESKTOP",
+    "CRABBOX_TAILSCALE",
+];
+
 /// Each key below `prefix`, and whether it is missed.
 pub fn below(prefix: &str) -> impl Iterator<Item = (&'static str, bool)> {
     let keys = |list: &'static str, is_missed| list.split_ascii_whitespace().map(move |key| (key, is_missed));

@@ -14,9 +14,9 @@ pub mod trust;
 use std::env;
 use std::path::{Path, PathBuf};
 
-use crabbox_core::settings::{Setting, Settings, Shape, Source, Value};
+use crabbox_core::settings::{Setting, Settings, Shape, Source, Value, parse_switch};
 use crabbox_core::{ErrorKind, Result};
-use crabbox_providers::Folders;
+use crabbox_providers::{Folders, TARGET, TYPE};
 
 use self::named::{JOBS, profile};
 use self::scope::Scope;
@@ -68,8 +68,23 @@ pub fn load(
     flags: &SettingFlags,
     ui: &Ui,
 ) -> Result<Settings> {
+    layer(sources(folders, root), folders, root, job, flags, ui)
+}
+
+pub fn load_without_files(folders: &Folders, root: &Path, flags: &SettingFlags, ui: &Ui) -> Result<Settings> {
+    layer(Vec::new(), folders, root, None, flags, ui)
+}
+
+fn layer(
+    files: Vec<Source>,
+    folders: &Folders,
+    root: &Path,
+    job: Option<&str>,
+    flags: &SettingFlags,
+    ui: &Ui,
+) -> Result<Settings> {
     let mut settings = Settings::with_defaults(&keys::all().collect::<Vec<_>>());
-    for source in sources(folders, root) {
+    for source in files {
         let unknown = file::read(&source, &mut settings)?;
         let lacking = Vec::from_iter(std::mem::take(&mut settings.lacking));
         for (keys, what) in [(unknown, "unknown keys"), (lacking, "what this version lacks")] {
@@ -78,13 +93,23 @@ pub fn load(
             }
         }
     }
-    for setting in keys::all() {
-        if let Some((name, text)) = setting.variable.and_then(|name| Some((name, env::var_os(name)?))) {
+    let is_on =
+        |name: &&str| env::var(name).is_ok_and(|text| !text.is_empty() && parse_switch(&text) != Ok(false));
+    for name in lacking::VARIABLES.into_iter().filter(is_on) {
+        ui.warn(format!("ignoring what this version lacks: {name}"));
+    }
+    let variables = keys::all().filter_map(|setting| Some((setting, setting.variable?)));
+    for (setting, name) in [(&TARGET, "CRABBOX_TARGET_OS")].into_iter().chain(variables) {
+        if let Some(text) = env::var_os(name) {
             give(&mut settings, setting, &text.to_string_lossy(), Source::Variable(name), ui)?;
         }
     }
     let job = job.map(|name| named::find(&[&settings], &JOBS, name).cloned()).transpose()?;
     if let Some(job) = &job {
+        // A type beats a class, but not one that the job names.
+        if let Some(source) = job.source(&keys::CLASS).filter(|_| settings.source(&TYPE).is_some()) {
+            settings.set(&TYPE, Value::Text(String::new()), source.clone());
+        }
         for setting in Scope::of(&JOBS).overridden() {
             for (value, source) in job.layers(setting) {
                 settings.set(setting, value.clone(), source.clone());

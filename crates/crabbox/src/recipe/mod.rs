@@ -55,7 +55,7 @@ pub fn run(mut arguments: Run, mut project: Project, ui: &Ui) -> Result<u8> {
 pub fn expand(run: &mut Run, project: &Project, ui: &Ui) -> Result<()> {
     let settings = &project.settings;
     run.recipe.values = Values::parse(&run.preset_var, run.scenario.as_deref())?;
-    if let Some(refusal) = allowlists(settings).find_map(|(owner, setting)| owner.approved(setting).err())
+    if let Some(refusal) = unapproved_variables(settings)
         && !run.sync_only
         && adapter(run.terms.id.as_deref(), project)?.is_some_and(|it| it.has_repositorys_image(settings))
     {
@@ -101,6 +101,25 @@ pub fn expand(run: &mut Run, project: &Project, ui: &Ui) -> Result<()> {
         run.recipe.checks.extend(doctor(run.terms.id.as_deref(), project)?);
     }
     Ok(())
+}
+
+/// Why the repository may not have the variables that it asks for, by a list or through a profile of the user's.
+fn unapproved_variables(settings: &Settings) -> Option<Error> {
+    let by_profile = || {
+        let (source @ Source::Repository(_), entry) =
+            (settings.source(&keys::PROFILE)?, named::selected_profile(settings)?)
+        else {
+            return None;
+        };
+        let mut items = entry.list(&profile::ENV_ALLOW).chain(entry.list(&profile::ENV));
+        let name = named::profile_name(settings);
+        let error =
+            ErrorKind::Usage.error(format!("{source} selects your profile {name}, which needs your word"));
+        items
+            .any(|(_, source)| matches!(source, Source::User(_)))
+            .then(|| error.hint(format!("pass --profile {name}")))
+    };
+    allowlists(settings).find_map(|(owner, setting)| owner.approved(setting).err()).or_else(by_profile)
 }
 
 /// The selected profile's checks, as shell text. Empty if it has none.

@@ -154,6 +154,9 @@ impl PullRequest {
 /// The pull request's own could bring back what the user keeps out of the local patch.
 fn replace_ignore_file(users: &Path, fresh: &Path) -> io::Result<()> {
     unless_missing(fs::remove_file(fresh.join(IGNORE_FILE)))?;
+    if users.join(IGNORE_FILE).is_symlink() {
+        return Err(io::Error::other("it is a link, whose target would sync; make it a file"));
+    }
     unless_missing(fs::copy(users.join(IGNORE_FILE), fresh.join(IGNORE_FILE))).map(drop)
 }
 

@@ -61,6 +61,11 @@ fn a_class_falls_back_for_lack_of_capacity_alone_and_a_type_never_does() {
         );
         assert!(crabbox(&cloud, &["list"]).stdout.contains(" price=$0.0982/h"));
         assert_eq!(cloud.machines().len(), 1);
+
+        cloud
+            .world
+            .write(".crabbox.yaml", "serverType: common\njobs: {big: {class: beast, command: 'true'}}");
+        crabbox(&cloud, &["job", "run", "big"]).fails(3, "leasing broken");
     }
 }
 
@@ -104,15 +109,15 @@ fn a_port_that_does_not_answer_gives_way_to_the_next() {
 
 #[test]
 fn a_machine_that_the_provider_cannot_give_is_refused() {
-    let cloud = Cloud::new(CRABBOX, Vendor::Container);
-    for (flag, value) in
-        [("--target", "windows"), ("--network", "tailscale"), ("--arch", "sparc"), ("--type", "big")]
-    {
+    let mut cloud = Cloud::new(CRABBOX, Vendor::Container);
+    cloud.config["profiles"]["prod"]["envAllow"] = json!(["TOKEN"]);
+    cloud.save_config();
+    for (flag, value) in [("--target", "windows"), ("--network", "tailscale"), ("--type", "big")] {
         cloud.world.run(&[flag, value, "--", "true"]).fails(2, "does not support");
     }
     cloud.world.write(".crabbox.yaml", "targetOS: windows");
     cloud.world.run(&["--", "true"]).fails(2, ".crabbox.yaml");
-    for allow in ["env: {allow: [CI, AWS_*]}", "profiles: {default: {envAllow: [AWS_*]}}"] {
+    for allow in ["env: {allow: [CI, AWS_*]}", "profiles: {default: {envAllow: [AWS_*]}}", "profile: prod"] {
         cloud.world.write(".crabbox.yaml", format!("localContainer: {{image: localhost/theirs}}\n{allow}"));
         cloud.world.run(&["--", "true"]).fails(2, "chooses the image too");
     }
@@ -124,4 +129,31 @@ fn a_machine_that_the_provider_cannot_give_is_refused() {
     let run =
         cloud.world.run(&["--target", "linux", "--network", "public", "--arch", arch, "--", "uname", "-m"]);
     assert_eq!(run.success().stdout.trim(), arch);
+}
+
+#[test]
+fn flags_count_on_a_live_lease_and_a_broken_config_does_not_keep_it_alive() {
+    let cloud = Cloud::new(CRABBOX, Vendor::Protocol);
+    let leases = [(); 2].map(|()| warm_up(&cloud, &["--keep=false"]));
+    assert_eq!(cloud.machines().len(), 2);
+    let run = |flags: &[&str]| cloud.world.run(&[&["--id", &leases[0]], flags, &["--", "true"]].concat());
+    run(&["--idle-timeout", "1h", "--target", "linux"]).success();
+    assert_eq!(answer(&cloud, &["status", &leases[0]])["idleTimeout"], "1h0m0s");
+    run(&["--class", "beast"]).fails(2, "--class asks for beast");
+    run(&["--arch", "arm64"]).fails(2, "does not support --arch");
+    cloud.world.run(&["--keep", "--lease-output", "/dev/null/x", "--", "true"]).fails(2, "--lease-output");
+    assert_eq!(answer(&cloud, &["cleanup", "--dry-run"]), json!([]));
+    assert_eq!(answer(&cloud, &["ssh", &leases[0]])[0], "ssh");
+
+    cloud.world.write(".crabbox.yaml", "ssh:\n  port: abc");
+    run(&[]).fails(2, "line 2");
+    crabbox(&cloud, &["stop", "--all"]).fails(0, "is not a port");
+    assert!(cloud.machines().is_empty());
+}
+
+#[test]
+fn a_repository_cannot_aim_the_sync_at_a_folder_of_its_choice() {
+    let world = world(Runner::Ssh);
+    world.write(".crabbox.yaml", "static: {workRoot: ., id: projects}");
+    world.run(&["--sync-only"]).fails(2, "static.id");
 }

@@ -16,7 +16,6 @@ use serde_json::json;
 
 use crate::args::evidence::EvidenceCommand;
 use crate::config;
-use crate::project::Project;
 use crate::runs::without_nulls;
 use crate::ui::{Ui, print_json, print_lines};
 
@@ -35,7 +34,7 @@ pub static FAILS_WITH_TESTS: Setting =
 pub static SETTINGS: &[&Setting] = &[&JUNIT, &FINDS_RESULTS, &FAILS_WITH_TESTS];
 
 /// None of them depends on a checkout or its config.
-pub fn act(command: EvidenceCommand, _project: impl Fn() -> Result<Project>, ui: &Ui) -> Result<u8> {
+pub fn act(command: EvidenceCommand, ui: &Ui) -> Result<u8> {
     let folders = config::folders()?;
     let history = History::of(&folders.state);
     match command {

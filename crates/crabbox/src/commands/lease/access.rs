@@ -15,9 +15,10 @@ use crate::ui::{Ui, print};
 
 const REMOTE: &[u8] = b"SANDBOX:";
 
-pub fn ssh(arguments: &Enter, project: &Project, ui: &Ui) -> Result<()> {
+pub fn ssh(arguments: &Enter, as_json: bool, project: &Project, ui: &Ui) -> Result<()> {
     with_lease(arguments.lease.get(), arguments.reclaim, project, ui, |held, _| {
-        print(shell::call("", held.transport.login_words()).trim_ascii_start())
+        let words = held.transport.login_words();
+        if as_json { crate::ui::print_json(&words) } else { print(shell::call("", words).trim_ascii_start()) }
     })
 }
 

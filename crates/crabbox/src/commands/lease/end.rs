@@ -3,12 +3,13 @@
 use crabbox_core::{ErrorKind, Result};
 use crabbox_leases::{Claim, Released};
 use crabbox_providers::Kind;
+use serde_json::json;
 
 use super::claim_of;
 use crate::args::lease::Stop;
 use crate::project::Project;
 use crate::tenancy::provider_filter;
-use crate::ui::{Ui, or_dash, print_lines};
+use crate::ui::{Ui, or_dash, print_json, print_lines};
 
 fn claims(project: &Project, ui: &Ui) -> Result<Vec<Claim>> {
     let (filter, (mut claims, problems)) = (provider_filter(project)?, project.leases().all());
@@ -56,28 +57,38 @@ pub fn stop(arguments: &Stop, project: &Project, ui: &Ui) -> Result<u8> {
     Ok(status.unwrap_or(0))
 }
 
-pub fn cleanup(is_dry_run: bool, project: &Project, ui: &Ui) -> Result<u8> {
+pub fn cleanup(is_dry_run: bool, as_json: bool, project: &Project, ui: &Ui) -> Result<u8> {
     let configured = crabbox_providers::select(&project.settings).map(|(adapter, _)| adapter);
     if let (Some(name), Ok(Kind::Standing(_))) =
         (provider_filter(project)?, configured.as_ref().map(|adapter| &adapter.kind))
     {
         return Err(ErrorKind::Usage.error(format!("the {name} provider makes no machines to clean up")));
     }
-    let (leases, mut status) = (project.leases(), 0);
+    let (leases, mut status, mut rows) = (project.leases(), 0, Vec::new());
     for claim in
         claims(project, ui)?.into_iter().filter(|claim| leases.is_collectable(claim).unwrap_or(false))
     {
-        if is_dry_run {
-            print_lines([format!(
-                "would release lease={} slug={} provider={}",
-                claim.lease_id, claim.slug, claim.provider
-            )])?;
-            continue;
+        let outcome = match (!is_dry_run).then(|| leases.collect(&claim.lease_id, Some(&project.settings))) {
+            None => "would release",
+            Some(Ok(None)) => continue,
+            Some(Ok(Some(released))) => {
+                let outcome = if matches!(released, Released::Pending) { "pending" } else { "released" };
+                report(&claim, released, ui);
+                outcome
+            }
+            Some(Err(error)) => {
+                status = ui.error(&error);
+                "failed"
+            }
+        };
+        let Claim { lease_id, slug, provider, .. } = claim;
+        if is_dry_run && !as_json {
+            print_lines([format!("{outcome} lease={lease_id} slug={slug} provider={provider}")])?;
         }
-        match leases.collect(&claim.lease_id, Some(&project.settings)) {
-            Ok(released) => released.into_iter().for_each(|released| report(&claim, released, ui)),
-            Err(error) => status = ui.error(&error),
-        }
+        rows.push(json!({ "leaseId": lease_id, "slug": slug, "provider": provider, "outcome": outcome }));
+    }
+    if as_json {
+        print_json(&rows)?;
     }
     if let Ok(Kind::Managed(open)) = configured.map(|adapter| &adapter.kind) {
         open(&project.request())?.tidy(is_dry_run)?;

@@ -15,8 +15,14 @@ use crate::ui::{Ui, or_dash, print, print_json};
 
 pub fn warmup(arguments: &Warmup, project: &Project, ui: &Ui) -> Result<()> {
     let Warmup { slug, lease_id, keep, reclaim, .. } = arguments;
-    let terms =
-        Terms { slug: slug.clone(), keep: *keep, reuse: !keep, reclaim: *reclaim, ..Terms::default() };
+    let terms = Terms {
+        slug: slug.clone(),
+        keep: *keep,
+        reuse: !keep,
+        must_be_new: true,
+        reclaim: *reclaim,
+        ..Terms::default()
+    };
     let (start, notices, stopper) = (Instant::now(), Notices::new(ui, false), &Stopper::listen(ui)?);
     let (notify, fixed_id) = (&|notice| notices.show(notice), lease_id.as_deref());
     let mut tenancy = Tenancy::new(&terms, project);

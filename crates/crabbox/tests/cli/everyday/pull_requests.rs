@@ -84,3 +84,11 @@ fn a_pull_request_that_cannot_run_is_refused_before_any_lease() {
     world.run(&["--apply-local-patch", "true"]).fails(2, "--fresh-pr");
     world.run(&["--fresh-pr", "7", "true"]).fails(2, "would run on this machine");
 }
+
+#[test]
+fn a_linked_ignore_file_does_not_bring_its_target_along() {
+    let world = world(Runner::Local);
+    publish(&world);
+    world.sh("echo secret >../secret; ln -s ../secret .crabboxignore");
+    run(&world, &["7", "cat", ".crabboxignore"]).fails(6, "it is a link");
+}

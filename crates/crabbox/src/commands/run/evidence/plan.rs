@@ -111,12 +111,10 @@ impl Plan {
         }
         let own_key = project.folders.config.join("attest/id_ed25519.pem");
         let key_file = asked.attest.as_ref().map(|_| asked.attest_key.as_ref().unwrap_or(&own_key));
-        for (flag, file) in
-            [("--attest-key", key_file), ("--lease-output", arguments.terms.lease_output.as_ref())]
-        {
-            let names = file.into_iter().flat_map(|it| [destination::check(it), it.canonicalize()]).flatten();
-            outputs.0.extend(names.map(|path| (flag, path)));
-        }
+        let key_names =
+            key_file.into_iter().flat_map(|it| [destination::check(it), it.canonicalize()]).flatten();
+        outputs.0.extend(key_names.map(|path| ("--attest-key", path)));
+        outputs.add_any("--lease-output", &arguments.terms.lease_output)?;
         let globs =
             |flag, globs: &[String]| globs.iter().map(|it| inside_workspace(flag, it)).collect::<Result<_>>();
         let collection = Collection {
