@@ -37,13 +37,9 @@ impl Surveyor {
 
     /// Has the next survey look at the files that have changed with no event.
     pub fn audit(&mut self, root: &Path, tree: &Tree, should_stop: impl Fn() -> bool) {
-        let (Some(_), Ok(mut cursor)) = (&self.watcher, Cursor::new(root, Access::Read)) else { return };
-        for (path, entry) in
-            tree.iter().filter(|(_, entry)| entry.kind == Kind::File).take_while(|_| !should_stop())
-        {
-            if cursor.metadata(path).ok().flatten().map(|metadata| metadata.stamp()) != entry.stamp {
-                self.placed.insert(path.into());
-            }
+        if self.watcher.is_some() {
+            self.placed
+                .extend(restamped(root, tree.iter().take_while(|_| !should_stop())).into_iter().flatten());
         }
     }
 
@@ -55,8 +51,10 @@ impl Surveyor {
         trust_stamps: bool,
         should_watch: bool,
     ) -> io::Result<Vec<(BString, Entry)>> {
-        if tree.iter().len() <= ALWAYS_AUDITED {
-            self.audit(root, tree, || false);
+        if tree.iter().len() <= ALWAYS_AUDITED && self.watcher.is_some() {
+            let entries = Vec::from_iter(tree.iter());
+            self.placed
+                .extend(parallel::map_slices(&entries, |slice| restamped(root, slice.iter().copied()))?);
         }
         let changed = self.watcher.as_ref().filter(|_| trust_stamps).and_then(Watcher::take);
         let is_partial = changed.is_some();
@@ -99,6 +97,18 @@ impl Surveyor {
         }
         corrections.inspect_err(|_| self.forget())
     }
+}
+
+/// The files whose stamps are not those in their entries.
+fn restamped<'a>(
+    root: &Path,
+    entries: impl Iterator<Item = (&'a BStr, &'a Entry)>,
+) -> io::Result<Vec<BString>> {
+    let mut cursor = Cursor::new(root, Access::Read)?;
+    let mut stamp = |path| Some(cursor.metadata(path).ok()??.stamp());
+    let changed =
+        entries.filter(|(path, entry)| entry.kind == Kind::File && stamp(path.as_bytes()) != entry.stamp);
+    Ok(changed.map(|(path, _)| path.into()).collect())
 }
 
 fn watch(watcher: &Watcher, root: &Path, entries: &[(&BStr, &Entry)]) -> io::Result<()> {

@@ -12,7 +12,7 @@ pub(super) const LONGEST_COUNTED_NAME: usize = 0xfff;
 /// For files that are only ever replaced whole, as Git's are.
 pub fn map(file: &File) -> io::Result<Mapped> {
     // SAFETY: a writer renames a new file into place, so these bytes do not change. Git relies on the same.
-    unsafe { Mapped::map(file) }
+    unsafe { memmap2::MmapOptions::new().populate().map(file) }
 }
 
 /// One entry, as it is stored.
@@ -32,6 +32,7 @@ impl Record<'_> {
     pub const MODE: usize = 6;
     pub const SIZE: usize = 9;
 
+    #[inline]
     pub fn number(&self, position: usize) -> u32 {
         u32::from_be_bytes(self.numbers[position])
     }

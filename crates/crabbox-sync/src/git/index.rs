@@ -64,7 +64,8 @@ impl Reindexed {
     /// Copies only what has changed. `None` for an index that is split, sparse or damaged.
     fn skim(checkout: &Checkout, prefix: &[u8], earlier: &[Indexed]) -> Option<Self> {
         let file = File::open(checkout.git_folder.join("index")).ok()?;
-        let (written, bytes) = (Metadata::from(rustix::fs::fstat(&file).ok()?).modified, map(&file).ok()?);
+        let (written, bytes) =
+            (Metadata::from(rustix::fs::fstat(&file).ok()?).modified.split(), map(&file).ok()?);
         let id_length = checkout.hash.len_in_bytes();
         let (mut records, mut changes) = (Records::new(&bytes, id_length)?, Self::default());
         changes.new.reserve_exact(records.size_hint().1?.saturating_sub(earlier.len()));
@@ -73,11 +74,11 @@ impl Reindexed {
             let kept = record.cut.map_or(Some(prefix.len()), |cut| path.len().checked_sub(cut));
             path.truncate(kept.filter(|&kept| kept >= prefix.len())?);
             path.extend_from_slice(record.name);
-            let time = |at| Time::new(record.number(at).into(), record.number(at + 1).into());
+            let time = |at| [record.number(at), record.number(at + 1)];
             let (changed, modified, size) = (time(0), time(2), record.number(Record::SIZE));
             let entry = Indexed {
                 path,
-                id: ObjectId::try_from(record.id).ok()?,
+                id: record.id.try_into().map(ObjectId::Sha1).or_else(|_| record.id.try_into()).ok()?,
                 mode: record.number(Record::MODE),
                 flags: record.flags & KEPT_FLAGS,
                 size,
@@ -116,9 +117,9 @@ impl Reindexed {
 }
 
 /// A hash of the metadata by which Git recognises an unmodified file.
-pub(crate) fn index_stamp(size: u32, modified: Time, changed: Time) -> u64 {
+pub(crate) fn index_stamp(size: u32, modified: [u32; 2], changed: [u32; 2]) -> u64 {
     let pack = |[seconds, nanos]: [u32; 2]| u128::from(seconds) << 32 | u128::from(nanos);
-    let times = pack(modified.split()) << 64 | pack(changed.split());
+    let times = pack(modified) << 64 | pack(changed);
     xxhash_rust::xxh3::xxh3_64_with_seed(&times.to_le_bytes(), size.into())
 }
 
@@ -135,8 +136,8 @@ fn decode(checkout: &Checkout, prefix: &[u8]) -> Result<Vec<Indexed>> {
     let options = gix_index::decode::Options { thread_limit: Some(1), ..Default::default() };
     let index = gix_index::File::at_or_default(&file, checkout.hash, true, options)
         .context(ErrorKind::Sync, || format!("read {}", file.display()))?;
-    let written = Time::new(index.timestamp().unix_seconds(), index.timestamp().nanoseconds().into());
-    let time = |time: gix_index::entry::stat::Time| Time::new(time.secs.into(), time.nsecs.into());
+    let written = Time::new(index.timestamp().unix_seconds(), index.timestamp().nanoseconds().into()).split();
+    let time = |time: gix_index::entry::stat::Time| [time.secs, time.nsecs];
     let mut entries: Vec<_> = (index.entries().iter())
         .map(|entry| Indexed {
             path: [prefix, entry.path(&index)].concat().into(),

@@ -1,10 +1,10 @@
 //! The packs on the runner, and the laptop's note of what is in each.
 
-use std::cmp::Reverse;
 use std::collections::HashSet;
 use std::fs::{self, File};
+use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use bstr::{BString, ByteSlice};
 use crabbox_core::{Context, ErrorKind, Result};
@@ -21,6 +21,7 @@ use crate::transfer::Transfer;
 
 /// Git slows down with many packs, so past this they are made anew.
 const MOST_PACKS: usize = 200;
+const LONG_NOTE: u64 = 32 << 10;
 /// Keeps `git pack-objects` small in memory, and its output to one pack and one index.
 const PACK_SETTINGS: [&str; 9] = [
     "core.bigFileThreshold=8m",
@@ -34,27 +35,51 @@ const PACK_SETTINGS: [&str; 9] = [
     "pack.windowMemory=8m",
 ];
 
-/// The notes of the packs. Each is the length of an id, and then the ids in order.
+/// What the runner's packs hold. A pack's note is the length of an id, and then the ids in order.
 #[derive(Default)]
-pub(super) struct Held(Vec<Mapped>);
+pub(super) struct Held {
+    /// Searched where they lie, so that a commit's cost does not grow with them.
+    long_notes: Vec<Mapped>,
+    /// Object ids are hashes already, so this set does not hash them again.
+    others: gix_hashtable::HashSet<ObjectId>,
+}
 
 impl Held {
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.long_notes.is_empty() && self.others.is_empty()
+    }
+
+    /// `None` if the note is missing, or is not the one that its name says.
+    fn add(&mut self, note: &Path) -> Option<()> {
+        let is_whole = |bytes: &[u8]| note.as_os_str().as_bytes().ends_with(name_of(bytes).as_bytes());
+        if note.metadata().ok()?.len() > LONG_NOTE {
+            let mapped = map(&File::open(note).ok()?).ok()?;
+            return is_whole(&mapped).then(|| self.long_notes.push(mapped));
+        }
+        let bytes = fs::read(note).ok().filter(|bytes| is_whole(bytes))?;
+        let (&width, ids) = bytes.split_first()?;
+        self.others.extend(ids.chunks(width.into()).map(ObjectId::from_bytes_or_panic));
+        Some(())
     }
 
     pub fn contains(&self, id: &ObjectId) -> bool {
-        fn has<const WIDTH: usize>(ids: &[u8], id: &[u8; WIDTH]) -> bool {
-            let (ids, start) =
-                (ids.as_chunks().0, |id: &[u8; WIDTH]| id.first_chunk().copied().map(u64::from_be_bytes));
-            let from = ids.partition_point(|it| start(it) < start(id));
-            ids[from..].iter().take_while(|it| start(it) == start(id)).any(|it| it == id)
-        }
-        self.0.iter().any(|note| match id {
-            ObjectId::Sha1(id) => has(&note[1..], id),
-            id => id.as_bytes().try_into().is_ok_and(|id| has::<32>(&note[1..], id)),
-        })
+        self.others.contains(id)
+            || self.long_notes.iter().any(|note| match id {
+                ObjectId::Sha1(id) => has(&note[1..], id),
+                id => id.as_bytes().try_into().is_ok_and(|id| has::<32>(&note[1..], id)),
+            })
     }
+}
+
+/// Ids are evenly spread, so a few guesses come closer than many halvings, each of which misses the cache.
+fn has<const WIDTH: usize>(ids: &[u8], id: &[u8; WIDTH]) -> bool {
+    let ids = ids.as_chunks::<WIDTH>().0;
+    let place = |id: &[u8; WIDTH]| {
+        (i64::from(u32::from_be_bytes([id[0], id[1], id[2], id[3]])) * ids.len() as i64) >> 32
+    };
+    let closer = |at: i64| (at + place(id) - place(&ids[at as usize])).clamp(0, ids.len() as i64 - 1);
+    let (before, after) = ids.split_at(closer(closer(place(id))) as usize);
+    after.iter().find(|it| *it >= id) == Some(id) || before.iter().rfind(|it| *it <= id) == Some(id)
 }
 
 /// Each object with a path that it has, which helps Git to find deltas, and whether it is a blob.
@@ -89,11 +114,9 @@ impl Packs {
                     return None;
                 }
                 if path.ends_with(b".pack") {
-                    let note = map(&File::open(notes(transfer).join(note_name(path))).ok()?).ok()?;
-                    objects.0.push(Some(note).filter(|note| path.contains_str(name_of(note)))?);
+                    objects.add(&notes(transfer).join(note_name(path)))?;
                 }
             }
-            objects.0.sort_by_key(|note| Reverse(note.len()));
             Some((paths, objects))
         };
         let (paths, objects) = usable().unwrap_or_default();
@@ -202,8 +225,8 @@ impl Packs {
         // Another repository's note can have the same name, and be mapped.
         _ = fs::remove_file(&file);
         let written = fs::create_dir_all(&folder).and_then(|()| fs::write(&file, note));
-        let mapped = written.and_then(|()| map(&File::open(&file)?));
-        self.objects.0.push(mapped.context(ErrorKind::Sync, || format!("write in {}", folder.display()))?);
+        let added = written.and_then(|()| self.objects.add(&file).ok_or(io::ErrorKind::InvalidData.into()));
+        added.context(ErrorKind::Sync, || format!("write in {}", folder.display()))?;
         self.paths.extend(pack_paths(&stem));
         Ok(stem)
     }
@@ -222,6 +245,23 @@ pub(super) fn forget_unused(transfer: &Transfer, scan: &Scan) {
     for entry in fs::read_dir(notes(transfer)).into_iter().flatten().flatten() {
         if !used.contains(entry.file_name().as_os_str()) {
             _ = fs::remove_file(entry.path()).or_else(|_| fs::remove_dir_all(entry.path()));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn an_id_is_found_exactly_if_it_is_there() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for (count, spread) in [(1, 255), (2, 255), (50, 1), (3000, 255), (3000, 3)] {
+            let mut make = |_| [(); 6].map(|()| random.u8(..=spread));
+            let (mut held, others) =
+                (Vec::from_iter((0..count).map(&mut make)), Vec::from_iter((0..500).map(make)));
+            held.sort();
+            for id in held.iter().chain(&others) {
+                assert_eq!(super::has(held.as_flattened(), id), held.binary_search(id).is_ok());
+            }
         }
     }
 }

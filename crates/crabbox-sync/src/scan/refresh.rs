@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bstr::{BStr, BString, ByteSlice};
 use crabbox_core::Result;
-use crabbox_runner::parallel::join;
+use crabbox_runner::parallel::{join, map_slices};
 use crabbox_runner::stamp::Time;
 use crabbox_runner::tree::{Kind, ancestors, below, split_name};
 use crabbox_runner::watch::ALWAYS_AUDITED;
@@ -71,35 +71,40 @@ impl Scan {
     /// Looks for files that have changed with no event, unless each refresh does that anyway.
     pub fn audit(&mut self, should_stop: &dyn Fn() -> bool) {
         if self.size().files > ALWAYS_AUDITED as u64 {
-            self.look_over(should_stop);
+            let files = self.watched_files().enumerate();
+            let files =
+                files.take_while(|(count, _)| count % 256 != 0 || !should_stop()).map(|(_, file)| file);
+            let changed = self.changed_among(files);
+            self.overlooked.extend(changed.into_iter().flatten());
         }
     }
 
-    fn look_over(&mut self, should_stop: &dyn Fn() -> bool) {
-        let (Some(_), Ok(mut cursor), now) = (&self.watch.watcher, self.cursor(), Time::now()) else {
-            return;
-        };
-        let all = self.repositories.iter().flat_map(|repository| {
+    fn watched_files(&self) -> impl Iterator<Item = (&BString, &Found)> {
+        let all = self.repositories.iter().filter(|_| self.watch.watcher.is_some()).flat_map(|repository| {
             repository
                 .tracked
                 .present()
                 .map(|(entry, found)| (&entry.path, found))
                 .chain(&repository.untracked)
         });
-        let files = all.filter(|(_, found)| found.kind == Kind::File).enumerate();
-        for (_, (path, found)) in files.take_while(|(count, _)| count % 256 != 0 || !should_stop()) {
-            if cursor.metadata(path).ok().flatten().and_then(|metadata| Found::new(&metadata, now))
-                != Some(*found)
-            {
-                self.overlooked.insert(path.clone());
-            }
-        }
+        all.filter(|(_, found)| found.kind == Kind::File)
+    }
+
+    fn changed_among<'a>(
+        &self,
+        files: impl Iterator<Item = (&'a BString, &'a Found)>,
+    ) -> Result<Vec<BString>> {
+        let (mut cursor, now) = (self.cursor()?, Time::now());
+        let mut look = |path: &[u8]| Found::new(&cursor.metadata(path).ok()??, now);
+        Ok(files.filter(|(path, found)| look(path) != Some(**found)).map(|(path, _)| path.clone()).collect())
     }
 
     /// `None` if it takes a new scan, which also reports any lasting error.
     fn apply_changes(&mut self) -> Option<()> {
         if self.size().files <= ALWAYS_AUDITED as u64 {
-            self.look_over(&|| false);
+            let files = Vec::from_iter(self.watched_files());
+            let changed = map_slices(&files, |slice| self.changed_among(slice.iter().copied())).ok()?;
+            self.overlooked.extend(changed);
         }
         let (mut in_git, mut paths) = (BTreeSet::<usize>::new(), BTreeSet::new());
         for path in

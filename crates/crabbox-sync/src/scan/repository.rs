@@ -31,7 +31,11 @@ impl Found {
                 permissions: metadata.permissions(),
                 size: metadata.size,
                 stamp: metadata.settled_stamp(now),
-                index_stamp: index_stamp(metadata.size as u32, metadata.modified, metadata.changed),
+                index_stamp: index_stamp(
+                    metadata.size as u32,
+                    metadata.modified.split(),
+                    metadata.changed.split(),
+                ),
             },
         })
     }
