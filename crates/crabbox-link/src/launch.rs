@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::fs;
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::thread;
@@ -10,6 +10,8 @@ use std::time::Duration;
 
 use crabbox_core::{Context, ErrorKind, Result, id, shell, units};
 use crabbox_runner::wire::{GREETING, HELLO};
+use flate2::Compression;
+use flate2::bufread::GzEncoder;
 use serde::{Deserialize, Serialize};
 
 use crate::connection::Connection;
@@ -60,6 +62,22 @@ impl Place {
 struct Helper {
     platform: &'static str,
     program: Vec<u8>,
+}
+
+impl Helper {
+    /// First comes a line with the program that unpacks it, and its length.
+    fn send(&self, mut stream: &UnixStream, compresses: bool) -> io::Result<()> {
+        let mut packed = Vec::new();
+        let (unpack, bytes) = match compresses {
+            true => GzEncoder::new(&self.program[..], Compression::new(2))
+                .read_to_end(&mut packed)
+                .map(|_| ("gunzip", &packed))?,
+            false => ("cat", &self.program),
+        };
+        stream
+            .write_all(format!("{unpack} {}\n", bytes.len()).as_bytes())
+            .and_then(|()| stream.write_all(bytes))
+    }
 }
 
 fn helpers_in(folder: &Path) -> Vec<Helper> {
@@ -117,10 +135,11 @@ impl Launch {
             _ = write!(connection.input, "\n{mark}\n");
             is_pending = false;
             match greeting.split_once(' ').unwrap_or((&greeting, "")) {
-                ("upload", platform) => {
+                (form @ ("upload" | "upload-gzip"), platform) => {
                     notify(Notice::Step("installing the helper".into()));
                     let helper = helpers.iter().find(|helper| helper.platform == platform);
-                    _ = helper.map(|helper| connection.input.write_all(&helper.program));
+                    let compresses = form == "upload-gzip" && place.transport.is_remote();
+                    _ = helper.map(|helper| helper.send(&connection.input, compresses));
                 }
                 ("plain", reason) => {
                     notify(match place.helpers {

@@ -14,9 +14,10 @@ install_helper() {
   unfit="programs cannot be stored and run in $helpers"
   mkdir -p "$helpers" && echo >"$draft" && chmod 700 "$draft" && "$draft" </dev/null || return
   find "$helpers" -type f -mtime +30 -exec rm -f {} +
-  say "upload $1"
+  if command -v gunzip >/dev/null; then say "upload-gzip $1"; else say "upload $1"; fi
   skip_to_mark
-  head -c "$2" | { cat >"$draft" || cat >/dev/null; }
+  read -r unpack length
+  head -c "$length" | { "$unpack" >"$draft" || cat >/dev/null; }
   [ "$(wc -c <"$draft")" -eq "$2" ] || return
   unfit=$refusal
   case $("$draft" </dev/null) in *crabbox:helper*) mv -f "$draft" "$helper" ;; *) : >"$helper.unfit"; return 1 ;; esac
