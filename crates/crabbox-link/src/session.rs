@@ -19,6 +19,8 @@ use crate::job::{Job, Notice};
 
 /// Large enough to compress well, and small enough that both ends work at once.
 const BATCH: usize = 512 << 10;
+/// A warm turn's first batches are this short, so that the runner writes a few files while the next are read.
+const EARLY_BATCH: usize = 64 << 10;
 /// On a link below this many bytes a second, long batches and more effort pay for themselves.
 const SLOW_LINK: f64 = 8e6;
 const SLOW_BATCH: usize = 4 << 20;
@@ -211,7 +213,12 @@ impl Drop for Session {
 impl Destination for Session {
     fn send(&mut self, change: &Change) -> Result<()> {
         self.changes = frame::append(change, std::mem::take(&mut self.changes));
-        if self.changes.len() < if self.is_slow { SLOW_BATCH } else { BATCH } {
+        let batch = match self.assumption {
+            _ if self.is_slow => SLOW_BATCH,
+            Assumption::Untested(sent) if sent < BATCH => EARLY_BATCH,
+            _ => BATCH,
+        };
+        if self.changes.len() < batch {
             return Ok(());
         }
         if let Assumption::Untested(sent) = &mut self.assumption {

@@ -1,20 +1,20 @@
 //! Turning the tree that a workspace holds into the checkout's, one change at a time.
 
-use std::io;
 use std::path::Path;
+use std::{io, thread};
 
 use bstr::{BStr, BString, ByteSlice};
 use crabbox_core::{Error, ErrorKind, Result};
 use crabbox_runner::folder::{Cursor, unless_missing};
 use crabbox_runner::ledger::Ledger;
-use crabbox_runner::parallel::map_slices;
+use crabbox_runner::parallel::{join, map_slices};
 use crabbox_runner::stamp::Time;
 use crabbox_runner::tree::{Digester, Entry, Kind, Tree};
 use crabbox_runner::wire::Change;
 use serde::{Deserialize, Serialize};
 
 use crate::delta::{Cutter, LARGE, Sources};
-use crate::mirror;
+use crate::mirror::{self, Foresight};
 use crate::scan::{Found, Scan, unreadable};
 
 /// How often a file that changes while it is read is sent again.
@@ -91,6 +91,30 @@ impl<'a> Transfer<'a> {
     /// Makes the workspace equal to the checkout. `spared` is a path that `generate` will write.
     pub fn checkout(&mut self, scan: &mut Scan, options: &Options, spared: Option<&BStr>) -> Result<()> {
         scan.doubt_touched();
+        let indexes = thread::scope(|scope| {
+            let (scan, outermost) = (&*scan, &scan.repositories[0]);
+            let foresight = (options.git && outermost.refs_moved)
+                .then(|| scope.spawn(Foresight::task(self, scan, options)));
+            let outdated = if options.git { mirror::outdated(scan, self.tree()) } else { Vec::new() };
+            let rewritten = self.files(scan, options, spared)?;
+            if !outdated.is_empty() {
+                self.destination.flush()?;
+            }
+            mirror::mirror(self, scan, &outdated, options, &rewritten, foresight.and_then(join))
+        })?;
+        for (position, regular) in indexes {
+            scan.repositories[position].sent_as_regular = regular;
+        }
+        Ok(())
+    }
+
+    /// Returns the paths that it has sent, in order.
+    fn files<'s>(
+        &mut self,
+        scan: &'s Scan,
+        options: &Options,
+        spared: Option<&BStr>,
+    ) -> Result<Vec<&'s BStr>> {
         let Comparison { mut different, doubtful, surplus } = match &scan.touched {
             None => compare(scan.found(), self.tree().iter(), options.checksum),
             Some(touched) => {
@@ -103,7 +127,6 @@ impl<'a> Transfer<'a> {
                 )
             }
         };
-        let outdated = if options.git { mirror::outdated(scan, self.tree()) } else { Vec::new() };
         let digests = map_slices(&doubtful, |slice| {
             let mut cursor = scan.cursor()?;
             let digest =
@@ -144,13 +167,7 @@ impl<'a> Transfer<'a> {
                 false => {}
             }
         }
-        if !outdated.is_empty() {
-            self.destination.flush()?;
-        }
-        for (position, regular) in mirror::mirror(self, scan, &outdated, options, &different)? {
-            scan.repositories[position].sent_as_regular = regular;
-        }
-        Ok(())
+        Ok(different)
     }
 
     /// Writes a file that exists only in memory, unless the workspace has it already.

@@ -17,7 +17,7 @@ pub(crate) struct Loose {
     folder: PathBuf,
     /// Each with its type's number in a pack.
     objects: gix_hashtable::HashMap<ObjectId, (u8, Vec<u8>)>,
-    decoder: ZlibDecoder<Box<dyn Read>>,
+    decoder: ZlibDecoder<Box<dyn Read + Send>>,
     budget: u64,
 }
 

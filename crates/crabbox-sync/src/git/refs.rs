@@ -8,7 +8,7 @@ use gix_hash::ObjectId;
 
 use super::{Checkout, parse_id, parse_ids};
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, PartialEq)]
 pub(crate) struct Refs {
     /// `None` before the first commit.
     pub head: Option<ObjectId>,

@@ -18,7 +18,7 @@ const MOST_OPTIONAL_COMMITS: usize = 300;
 const MOST_ROUNDS: usize = 8;
 
 /// Where history starts and ends.
-#[derive(Debug, Default, Hash)]
+#[derive(Debug, Default, Hash, PartialEq)]
 pub(super) struct Tips {
     head: Option<ObjectId>,
     bases: BTreeSet<ObjectId>,

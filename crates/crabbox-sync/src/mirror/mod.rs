@@ -3,6 +3,7 @@
 //! Its files are entries of the synced tree like any other, so what a command does to them is found
 //! and undone in the same way, and the runner needs no `git` to receive them.
 
+mod foresight;
 mod history;
 mod index;
 mod objects;
@@ -21,6 +22,7 @@ use crabbox_runner::wire::Change;
 use gix_hash::ObjectId;
 use xxhash_rust::xxh3::Xxh3;
 
+pub(crate) use self::foresight::Foresight;
 use self::history::{Commit, History, Tips};
 use self::objects::Sorter;
 use self::packs::{Held, Packs};
@@ -57,12 +59,17 @@ pub(crate) fn mirror(
     repositories: &[usize],
     options: &Options,
     rewritten: &[&BStr],
+    mut foresight: Option<Foresight>,
 ) -> Result<Vec<(usize, Vec<usize>)>> {
     let mut rebuilt = Vec::new();
     for &position in repositories {
         let repository = &scan.repositories[position];
         let mirror = Mirror { scan, repository, git_folder: repository.full_path(b".git/") };
-        rebuilt.extend(mirror.update(transfer, options, rewritten)?.map(|regular| (position, regular)));
+        rebuilt.extend(
+            mirror
+                .update(transfer, options, rewritten, foresight.take_if(|_| position == 0))?
+                .map(|regular| (position, regular)),
+        );
     }
     if !rebuilt.is_empty() {
         packs::forget_unused(transfer, scan);
@@ -87,6 +94,7 @@ impl Mirror<'_> {
         transfer: &mut Transfer,
         options: &Options,
         rewritten: &[&BStr],
+        foresight: Option<Foresight>,
     ) -> Result<Option<Vec<usize>>> {
         let Repository { checkout, refs, prefix, tracked, .. } = self.repository;
         let tips = Tips::choose(self.repository, options.base_ref.as_deref(), &mut transfer.sent.warnings)?;
@@ -117,18 +125,25 @@ impl Mirror<'_> {
         }
         drop(held);
 
-        let history = History::find(checkout, &tips, &mut transfer.sent.warnings)?;
+        let (history, mut packs, mut loose) = match foresight.filter(|it| it.tips == tips) {
+            Some(Foresight { history, warnings, packs, loose, .. }) => {
+                transfer.sent.warnings.extend(warnings);
+                (history, packs, loose)
+            }
+            None => {
+                let history = History::find(checkout, &tips, &mut transfer.sent.warnings)?;
+                (history, Packs::held(transfer, self.scan, self.repository), Loose::of(checkout))
+            }
+        };
         let commits: HashSet<_> = history.commits.iter().map(|commit| commit.id).collect();
         let mut sent_refs: BTreeMap<_, _> = tips.refs().filter(|(_, id)| commits.contains(id)).collect();
         let tags = if tags.is_empty() { Vec::new() } else { self.tags_among(&commits)? };
         sent_refs.extend(tags);
 
-        let mut packs = Packs::held(transfer, self.path("objects/pack/"), self.scan.rules.fingerprint());
         if packs.objects.is_empty() {
             index.examined = (0..tracked.index.len()).collect();
         }
         let examined: Vec<_> = index.examined.iter().map(|&at| tracked.at(at)).collect();
-        let mut loose = Loose::of(checkout);
         let mut find = |earlier: Option<&_>| {
             Sorter::new(self.scan, self.repository, &packs.objects, &mut loose).wanted(
                 &history,

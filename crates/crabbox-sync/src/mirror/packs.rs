@@ -103,8 +103,9 @@ fn note_name(path: &[u8]) -> &std::ffi::OsStr {
 }
 
 impl Packs {
-    /// The packs in `folder`, or none if any is damaged, unknown or made under other rules.
-    pub fn held(transfer: &Transfer, folder: BString, rules: u32) -> Self {
+    /// The repository's packs, or none if any is damaged, unknown or made under other rules.
+    pub fn held(transfer: &Transfer, scan: &Scan, repository: &Repository) -> Self {
+        let (folder, rules) = (repository.full_path(b".git/objects/pack/"), scan.rules.fingerprint());
         let stem = BString::from([folder.as_slice(), format!("pack-{rules:08x}").as_bytes()].concat());
         let usable = || {
             let (mut paths, mut objects) = (Vec::new(), Held::default());

@@ -171,6 +171,7 @@ impl Scan {
             tracked,
             untracked,
             git_changed: true,
+            refs_moved: false,
             sent_as_regular: Vec::new(),
         };
 

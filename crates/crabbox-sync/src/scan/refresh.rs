@@ -63,7 +63,7 @@ impl Scan {
     pub fn settle(&mut self) {
         self.touched = Some(BTreeMap::new());
         for repository in &mut self.repositories {
-            repository.git_changed = false;
+            (repository.git_changed, repository.refs_moved) = (false, false);
             repository.tracked.set_regular(std::mem::take(&mut repository.sent_as_regular), true);
         }
     }
@@ -160,6 +160,7 @@ impl Scan {
             Reindexed::read(checkout, &repository.prefix, &repository.tracked.index).ok().zip(join(refs))
         })?;
         repository.staged = checkout.staged_since(refs.head, changes.tree).ok()?;
+        repository.refs_moved |= repository.refs != refs;
         (repository.refs, repository.git_changed) = (refs, true);
         touched.extend(changes.new.iter().map(|(_, entry)| (entry.path.clone(), true)));
         let strangers = repository.tracked.reindex(changes)?;

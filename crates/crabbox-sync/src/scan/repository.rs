@@ -77,6 +77,8 @@ pub(crate) struct Repository {
     pub untracked: BTreeMap<BString, Found>,
     /// Whether its index or refs may have changed since the last sync.
     pub git_changed: bool,
+    /// Whether its refs are known to have.
+    pub refs_moved: bool,
     /// The entries that are regular once the sync under way has arrived.
     pub sent_as_regular: Vec<usize>,
 }
