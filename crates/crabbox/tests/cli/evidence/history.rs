@@ -177,3 +177,17 @@ fn usage_rounds_only_the_sum() {
     fs::write(folder.join("2020-02.v1.jsonl"), (0..3600).map(line).collect::<Vec<_>>().join("\n")).unwrap();
     assert_eq!(json(&world, &["usage", "--month", "2020-02"])["usage"]["estimatedUSD"], 0.010001);
 }
+
+#[test]
+fn a_state_folder_of_the_first_format_opens_whole() {
+    let world = world(Runner::Local);
+    let stored = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cli/stored");
+    world.sh(&format!("mkdir -p $XDG_STATE_HOME; cp -R {stored:?} $XDG_STATE_HOME/crabbox"));
+    let (run, id) = (latest(&world), latest_id(&world));
+    assert!(run["label"] == "kept" && run["exitCode"] == 3, "{run}");
+    assert_eq!(crabbox(&world, &["logs", &id]).stdout, "out\n");
+    assert_eq!(json(&world, &["results", &id])["failed"][0]["name"], "a");
+    assert_eq!(json(&world, &["usage", "--month", "2027-01"])["usage"]["byServerType"][0]["key"], "small");
+    let lease = &json(&world, &["list"])[0];
+    assert!(lease["labels"]["slug"] == "kept" && lease["hourlyMicroUSD"] == 250_000, "{lease}");
+}
