@@ -21,8 +21,15 @@ use crate::ssh::{Ssh, SshTarget};
 pub(crate) const INHERITED: [&str; 8] =
     ["HOME", "LANG", "LOGNAME", "PATH", "SHELL", "TMPDIR", "USER", "XDG_CACHE_HOME"];
 /// How ssh tells of a connection that broke, such as a shared one after a sleep. Nothing refused us.
-const CUT: [&str; 5] =
-    ["connection closed", "connection reset", "broken pipe", "closed by remote host", "not responding"];
+const CUT: [&str; 7] = [
+    "connection closed",
+    "connection reset",
+    "broken pipe",
+    "closed by remote host",
+    "not responding",
+    "master hello exchange failed",
+    "read from master failed",
+];
 const PROBE_TIMEOUT: Duration = Duration::from_secs(30);
 /// A socket's path holds about 100 bytes, of which ssh and our file name take 30.
 const LONGEST_SOCKET_FOLDER: usize = 70;
@@ -191,4 +198,16 @@ pub(crate) fn socket_folder() -> Result<PathBuf> {
         let error = ErrorKind::Other.error(format!("{} is not a private folder of yours", shared.display()));
         error.hint("remove it, or set XDG_RUNTIME_DIR")
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_shared_connection_that_dies_as_it_starts_is_worth_another_try() {
+        let kind = |words| Transport::Local.unreachable(words).kind;
+        assert_eq!(kind("muxclient: master hello exchange failed"), ErrorKind::LinkLost);
+        assert_eq!(kind("Permission denied (publickey)."), ErrorKind::Unreachable);
+    }
 }
