@@ -34,6 +34,10 @@ pub fn resource_name(lease_id: &str, slug: &str) -> String {
     format!("crabbox-{slug}-{:08x}", fnv1a(lease_id))
 }
 
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
 pub fn run_id(random: u64) -> String {
     format!("run_{:012x}", random >> 16)
 }

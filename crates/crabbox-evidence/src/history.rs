@@ -85,8 +85,8 @@ impl History {
         made.and_then(|()| append_to(&self.index_file())).map(drop).map_err(|cause| self.failed(cause))
     }
 
+    /// Needs `prepare` first.
     pub fn begin(&self, record: Record) -> Result<Journal> {
-        self.prepare()?;
         let begin = || {
             let file = append_to(&self.record_file(&record.run_id))?;
             // A file system without locks only makes the run look deserted.
@@ -234,6 +234,7 @@ mod tests {
     use super::*;
 
     fn begin(history: &History, number: u64, lease: &str) -> Journal {
+        history.prepare().unwrap();
         let run_id = id::run_id(number << 16);
         history.begin(Record { run_id, lease_id: lease.into(), ..Record::default() }).unwrap()
     }

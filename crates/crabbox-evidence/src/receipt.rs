@@ -7,7 +7,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::time::SystemTime;
 
-use crabbox_core::{Context, ErrorKind, Result, units};
+use crabbox_core::{Context, ErrorKind, Result, id, units};
 use ct_codecs::{Base64, Decoder, Encoder};
 use ed25519_compact::{KeyPair, PublicKey, SecretKey, Seed, Signature};
 use serde::Deserialize;
@@ -56,7 +56,7 @@ fn base64(bytes: &[u8]) -> String {
 }
 
 fn sha256(digest: Sha256) -> String {
-    digest.finalize().iter().fold("sha256:".into(), |text, byte| format!("{text}{byte:02x}"))
+    format!("sha256:{}", id::hex(&digest.finalize()))
 }
 
 fn read(file: &Path) -> io::Result<String> {

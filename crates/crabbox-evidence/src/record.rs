@@ -75,6 +75,14 @@ pub struct Download {
     pub local: OsString,
 }
 
+impl Download {
+    /// The two sides of `REMOTE=LOCAL`.
+    pub fn sides(text: &str) -> Option<(&str, &str)> {
+        let sides = text.split_once('=').map(|(remote, local)| (remote.trim(), local.trim()));
+        sides.filter(|(remote, local)| !remote.is_empty() && !local.is_empty())
+    }
+}
+
 impl Collection {
     pub fn has_reports(&self) -> bool {
         self.finds_reports || !self.reports.is_empty()

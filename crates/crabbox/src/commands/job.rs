@@ -4,6 +4,7 @@ use std::path::Path;
 
 use crabbox_core::settings::{Setting, Settings, Shape, Source};
 use crabbox_core::{ErrorKind, Result};
+use crabbox_evidence::Download;
 use serde_json::{Value, json};
 
 use crate::args;
@@ -138,9 +139,7 @@ fn run_flags(arguments: &JobRun, entry: &Settings, project: &Project) -> Result<
 fn download(pair: &str, source: &Source, entry: &Settings, project: &Project) -> Result<String> {
     let refuse =
         |what| ErrorKind::Usage.error(format!("{source}: {}downloads: {pair:?} {what}", entry.prefix));
-    let sides = pair.split_once('=').map(|(remote, local)| (remote.trim(), local.trim()));
-    let Some((remote, local)) = sides.filter(|(remote, local)| !remote.is_empty() && !local.is_empty())
-    else {
+    let Some((remote, local)) = Download::sides(pair) else {
         return Err(refuse("is not a pair of paths").hint("write it as remote=local"));
     };
     let stays = !paths::leaves(remote) && paths::is_writable_inside(&project.root, local.as_ref());

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use crabbox_core::settings::Settings;
-use crabbox_core::{Context, ErrorKind, Result};
+use crabbox_core::{Context, ErrorKind, Result, id};
 use crabbox_providers::Folders;
 use sha2::{Digest, Sha256};
 
@@ -15,8 +15,7 @@ use super::scope::Scope;
 type Values = BTreeMap<String, String>;
 
 fn file(folders: &Folders, root: &Path) -> PathBuf {
-    let name: String =
-        Sha256::digest(root.as_os_str().as_bytes()).iter().map(|b| format!("{b:02x}")).collect();
+    let name = id::hex(&Sha256::digest(root.as_os_str().as_bytes()));
     folders.state.join("trust").join(name + ".json")
 }
 

@@ -6,7 +6,7 @@ use std::path::{Component, Path};
 
 use bstr::{BString, ByteSlice};
 use crabbox_core::shell::{call, is_variable_name, quote};
-use crabbox_core::{Context, ErrorKind, Result};
+use crabbox_core::{Context, ErrorKind, Result, id};
 use crabbox_link::ROOT_VARIABLE;
 use sha2::{Digest, Sha256};
 
@@ -23,7 +23,7 @@ pub enum Invocation {
 }
 
 pub fn sha256(bytes: &[u8]) -> String {
-    Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
+    id::hex(&Sha256::digest(bytes))
 }
 
 impl Invocation {

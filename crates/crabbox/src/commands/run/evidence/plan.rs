@@ -91,9 +91,7 @@ impl Outputs {
     }
 
     fn download(&mut self, text: &str) -> Result<Download> {
-        let sides = text.split_once('=').map(|(remote, local)| (remote.trim(), local.trim()));
-        let Some((remote, local)) = sides.filter(|(remote, local)| !remote.is_empty() && !local.is_empty())
-        else {
+        let Some((remote, local)) = Download::sides(text) else {
             let error = ErrorKind::Usage.error(format!("--download {text:?} is not REMOTE=LOCAL"));
             return Err(error.hint("name both files, as in --download out/app.log=app.log"));
         };
