@@ -58,7 +58,7 @@ pub fn serve() -> ExitCode {
 
 /// Exits without leaving a commit half done. A run goes on without us.
 fn leave() -> ! {
-    let _between_commits = locked(&COMMITTING);
+    let _between_commits = (locked(&COMMITTING), crate::git::SEALING.write());
     process::exit(1)
 }
 

@@ -190,8 +190,7 @@ impl Stage {
         let staged = self.staged(path);
         let (folder, name) = self.cursor.locate(&staged)?;
         let mode = Mode::from_raw_mode((permissions & 0o777).into());
-        match fs::openat(folder, name, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC, mode)
-        {
+        match fs::openat(folder, name, OFlags::RDWR | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC, mode) {
             Ok(file) => Ok(fs::fchmod(&file, mode).map(|()| file.into())?),
             Err(Errno::EXIST) => {
                 Err(io::Error::other("the runner's disk cannot tell it from another synced name"))

@@ -121,6 +121,11 @@ impl Metadata {
         Stamp(NonZeroU64::new(hash).unwrap_or(NonZeroU64::MIN))
     }
 
+    /// For Git's index. Git replaces it by renaming, so even a fresh stamp tells, and sealing it changes nothing.
+    pub(crate) fn index_stamp(&self) -> Stamp {
+        Self { changed: Time::default(), ..*self }.stamp()
+    }
+
     /// The stamp, unless the file is so fresh that another write could get the same timestamps.
     ///
     /// `now` must be taken before the metadata and the content are read.

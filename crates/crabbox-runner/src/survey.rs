@@ -135,6 +135,7 @@ fn verify(
 ) -> Entry {
     let intact = match entry.kind {
         _ if trust_stamps && entry.stamp == Some(metadata.stamp()) => true,
+        Kind::Index => trust_stamps && entry.stamp == Some(metadata.index_stamp()),
         Kind::Folder => metadata.kind() == Some(Kind::Folder),
         Kind::Pack => trust_stamps && metadata.kind() == Some(Kind::File) && metadata.size == entry.size,
         Kind::File | Kind::Link

@@ -3,28 +3,26 @@
 //! The helper starts in the lease's folder. There, `<name>` is the workspace, and `.crabbox/<name>`
 //! holds its lock, ledger and stage. Plain mode keeps the same layout.
 
-use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs;
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
 
 use bstr::{BString, ByteSlice};
 use rustix::fs::{AtFlags, CWD};
 
 use crate::command::end_abandoned_run;
-use crate::folder::{Access, Content, Cursor, open_folder, remove_all, unless_missing};
+use crate::folder::{Access, Cursor, open_folder, remove_all, unless_missing};
 use crate::frame::garbled;
-use crate::git::{IndexRecipe, Mapped};
+use crate::git::GitFiles;
 use crate::ledger::{Condition, Ledger};
 use crate::stage::{Stage, at};
 use crate::stamp::{Time, boot};
 use crate::survey::Surveyor;
 use crate::tree::{Entry, Kind, Tree, TreeId, ancestors};
 use crate::wire::{Check, Open, Opened, take_change};
-use crate::{git, locked, parallel};
+use crate::{git, parallel};
 
 pub(crate) struct Workspace {
     pub name: BString,
@@ -34,6 +32,7 @@ pub(crate) struct Workspace {
     surveyor: Surveyor,
     /// The `.git` folders in the tree, if they are known.
     git_folders: Option<Vec<BString>>,
+    git_files: GitFiles,
     stage: Option<Stage>,
     discard: bool,
     boot: u64,
@@ -46,7 +45,7 @@ impl Workspace {
         let [root, state] =
             [lease.clone(), lease.join(".crabbox")].map(|it| it.join(OsStr::from_bytes(name)));
         let ledger = Ledger::new(state.join("ledger"), Tree::default());
-        let (surveyor, git_folders, stage, discard) = Default::default();
+        let (surveyor, git_folders, git_files, stage, discard) = Default::default();
         Ok(Self {
             name: name.into(),
             root,
@@ -54,6 +53,7 @@ impl Workspace {
             ledger,
             surveyor,
             git_folders,
+            git_files,
             stage,
             discard,
             boot: boot(),
@@ -195,7 +195,7 @@ impl Workspace {
             self.git_folders = None;
         }
         self.surveyor.placed(edits.keys());
-        let earlier_indexes: Vec<_> = stage.indexes.iter().map(|recipe| self.intact_index(recipe)).collect();
+        let earlier_indexes = self.git_files.intact_indexes(&self.root, self.ledger.tree(), &stage.indexes);
         edits.keys().for_each(|path| self.ledger.set(path.as_bstr(), Some(Entry::default())));
         let before = self.ledger.condition();
         let was_empty = before == Condition::default() && self.tree().iter().len() == edits.len();
@@ -208,12 +208,14 @@ impl Workspace {
         stage.place(&self.root)?;
         edits.iter().for_each(|(path, entry)| self.ledger.set(path.as_bstr(), *entry));
         if !stage.packs.is_empty() || !stage.indexes.is_empty() {
-            self.make_git_files(&mut stage, &earlier_indexes, &edits)?;
+            let rewritten: Vec<_> = edits.keys().map(|path| path.as_bstr()).collect();
+            self.git_files.make(&self.root, self.ledger.tree(), &mut stage, earlier_indexes, &rewritten)?;
         }
         self.stamp(edits.into_iter().filter_map(|(path, entry)| Some((path, entry?))).collect())?;
         // Stamps from before a reboot stay suspect until a survey has seen them.
         let boot = if was_empty { self.boot } else { before.boot };
         self.ledger.save(Condition { interrupted: false, boot })?;
+        self.git_files.seal();
         self.discard_stage()?;
         remove_path(&self.state.join("trash"))
     }
@@ -248,44 +250,6 @@ impl Workspace {
         Ok(())
     }
 
-    /// The index that an earlier commit wrote, if it is still there.
-    fn intact_index(&self, recipe: &IndexRecipe) -> Option<Mapped> {
-        let (path, mut cursor) = (recipe.git_path("index"), Cursor::new(&self.root, Access::Read).ok()?);
-        let (metadata, Content::File(file)) = cursor.open(&path).ok()? else { return None };
-        (self.tree().get(&path)?.stamp == Some(metadata.stamp())).then(|| git::map(&file).ok())?
-    }
-
-    fn make_git_files(
-        &self,
-        stage: &mut Stage,
-        earlier: &[Option<Mapped>],
-        edits: &BTreeMap<BString, Option<Entry>>,
-    ) -> io::Result<()> {
-        let (tree, root, recipes) = (self.tree(), &self.root, std::mem::take(&mut stage.indexes));
-        let (packs, shared) = (std::mem::take(&mut stage.packs), Mutex::new(&mut *stage));
-        let create = |path: BString| locked(&shared).create_own(path.as_bstr());
-        std::thread::scope(|scope| {
-            let packing = scope.spawn(|| {
-                let mut cursor = Cursor::new(root, Access::Read)?;
-                packs.into_iter().try_for_each(|(stem, files)| {
-                    let [pack, index] = git::pack_paths(&stem);
-                    let files: Vec<_> = files.iter().map(|path| path.as_bstr()).collect();
-                    let contents = git::write_pack(create(pack)?, &files, tree, &mut cursor)?;
-                    create(index)?.write_all(&contents)
-                })
-            });
-            let mut cursor = Cursor::new(root, Access::Read)?;
-            for (recipe, earlier) in recipes.iter().zip(earlier) {
-                let (earlier, rewritten) =
-                    (earlier.as_deref().unwrap_or_default(), edits.keys().map(|it| it.as_bstr()));
-                let index = recipe.render(tree, earlier, rewritten, |path| cursor.metadata(path))?;
-                index.write(create(recipe.git_path("index"))?)?;
-            }
-            parallel::join(packing)
-        })?;
-        stage.place(root)
-    }
-
     fn stamp(&mut self, placed: Vec<(BString, Entry)>) -> io::Result<()> {
         let now = Time::now();
         let stamped = parallel::map_slices(&placed, |slice| {
@@ -294,8 +258,7 @@ impl Workspace {
                 let metadata = cursor.metadata(path)?.unwrap_or_default();
                 Ok(match entry.kind {
                     Kind::File | Kind::Link => Entry { stamp: metadata.settled_stamp(now), ..*entry },
-                    // Git replaces its index by renaming, so even a fresh stamp tells.
-                    Kind::Index => Entry { stamp: Some(metadata.stamp()), ..*entry },
+                    Kind::Index => Entry { stamp: Some(metadata.index_stamp()), ..*entry },
                     Kind::Pack => Entry { size: metadata.size, ..*entry },
                     Kind::Folder | Kind::Unknown => *entry,
                 })

@@ -223,8 +223,10 @@ impl<'a> Workspace<'a> {
 
         for recipe in self.indexes.drain(..) {
             let mut index = Vec::new();
-            (recipe.render(tree, b"", std::iter::empty(), |_| Ok(None)).and_then(|it| it.write(&mut index)))
-                .context(ErrorKind::Sync, || "write Git's index")?;
+            (recipe
+                .render(tree, Default::default(), std::iter::empty(), |_| Ok(None))
+                .and_then(|it| it.write(&mut index)))
+            .context(ErrorKind::Sync, || "write Git's index")?;
             archive.add_file(&staged(&recipe.git_path("index")), &index)?;
         }
         let Plan { script, placed, files } = plan(&edits, tree);

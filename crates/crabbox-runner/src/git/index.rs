@@ -3,13 +3,12 @@
 use std::borrow::Cow;
 use std::io::{self, Write};
 use std::iter::Peekable;
-use std::thread;
 
 use bstr::{BStr, BString, ByteSlice};
 use serde::{Deserialize, Serialize};
 
+use super::large::{LARGE, Stretch};
 use super::records::{EXTENDED, LONGEST_COUNTED_NAME, Record, Records};
-use crate::parallel::join;
 use crate::stamp::Metadata;
 use crate::tree::{Entry, Kind, Tree};
 
@@ -95,16 +94,71 @@ pub struct Rendered<'a> {
     sha256: bool,
 }
 
-impl<'a> Rendered<'a> {
-    fn keep(&mut self, record: &Record<'a>) {
-        let offset = |part: &[u8]| part.as_ptr().addr() - self.earlier.as_ptr().addr();
-        match self.pieces.last_mut() {
-            Some(Cow::Borrowed(run)) if offset(run) + run.len() == offset(record.bytes) => {
-                *run = &self.earlier[offset(run)..][..run.len() + record.bytes.len()];
+/// Bytes to write at an offset.
+pub(crate) type Patch = (u64, Vec<u8>);
+
+/// A record of the earlier file, or several that hold nothing of interest.
+struct Span<'a> {
+    name: &'a [u8],
+    bytes: &'a [u8],
+    count: u32,
+    record: Option<Record<'a>>,
+}
+
+/// Reads only the stretches that may have one of the sorted `names`.
+fn spans<'a>(
+    mut records: Records<'a>,
+    mut stretches: &'a [Stretch],
+    names: Vec<&[u8]>,
+) -> impl Iterator<Item = Span<'a>> {
+    let mut unread = 0_u32;
+    std::iter::from_fn(move || {
+        if unread == 0
+            && let Some(&Stretch { ref first_name, length, count }) = stretches.split_off_first()
+        {
+            let wanted = names.get(names.partition_point(|name| *name < first_name.as_slice()));
+            if wanted.is_none_or(|name| stretches.first().is_some_and(|next| next.first_name < *name)) {
+                return Some(Span {
+                    name: first_name,
+                    bytes: records.leap(count, length)?,
+                    count,
+                    record: None,
+                });
             }
-            _ => self.pieces.push(record.bytes.into()),
+            unread = count;
         }
-        self.count += 1;
+        unread = unread.saturating_sub(1);
+        records.next().map(|it| Span { name: it.name, bytes: it.bytes, count: 1, record: Some(it) })
+    })
+}
+
+pub(super) fn id_length(sha256: bool) -> usize {
+    if sha256 { 32 } else { 20 }
+}
+
+pub(super) fn checksum(sha256: bool, pieces: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Vec<u8> {
+    use sha1::Digest;
+    match sha256 {
+        true => pieces.into_iter().fold(sha2::Sha256::new(), Digest::chain_update).finalize().to_vec(),
+        false => pieces.into_iter().fold(sha1::Sha1::new(), Digest::chain_update).finalize().to_vec(),
+    }
+}
+
+impl<'a> Rendered<'a> {
+    fn offset(&self, part: &[u8]) -> usize {
+        part.as_ptr().addr() - self.earlier.as_ptr().addr()
+    }
+
+    fn keep(&mut self, span: &Span<'a>) {
+        let mut kept = self.offset(span.bytes)..self.offset(span.bytes) + span.bytes.len();
+        if let Some(&Cow::Borrowed(run)) = self.pieces.last()
+            && self.offset(run) + run.len() == kept.start
+        {
+            kept.start -= run.len();
+            self.pieces.pop();
+        }
+        self.pieces.push(self.earlier[kept].into());
+        self.count += span.count;
     }
 
     fn add(&mut self, row: &Row, name: &[u8], stat: &Metadata) {
@@ -115,16 +169,32 @@ impl<'a> Rendered<'a> {
     }
 
     pub fn write(&self, mut file: impl Write) -> io::Result<()> {
-        let sum = if self.sha256 { Self::sum::<sha2::Sha256> } else { Self::sum::<sha1::Sha1> };
-        thread::scope(|scope| {
-            let checksum = scope.spawn(|| sum(self));
-            self.pieces.iter().try_for_each(|piece| file.write_all(piece))?;
-            file.write_all(&join(checksum))
-        })
+        self.pieces.iter().try_for_each(|piece| file.write_all(piece))?;
+        file.write_all(&checksum(self.sha256, &self.pieces))
     }
 
-    fn sum<D: sha1::Digest>(&self) -> Vec<u8> {
-        self.pieces.iter().fold(D::new(), D::chain_update).finalize().to_vec()
+    pub(crate) fn is_large(&self) -> bool {
+        self.pieces.iter().map(|piece| piece.len()).sum::<usize>() >= LARGE
+    }
+
+    /// With a checksum of zeros.
+    pub(crate) fn write_unsealed(&self, mut file: impl Write) -> io::Result<()> {
+        self.pieces.iter().try_for_each(|piece| file.write_all(piece))?;
+        file.write_all(&vec![0; id_length(self.sha256)])
+    }
+
+    /// What makes the same of the earlier file, if nothing in it has to move.
+    pub(crate) fn patches(&self) -> Option<Vec<Patch>> {
+        let (mut patches, mut offset, zeros) = (Vec::new(), 0, vec![0; id_length(self.sha256)].into());
+        for piece in self.pieces.iter().chain([&zeros]) {
+            match piece {
+                Cow::Borrowed(kept) if self.offset(kept) != offset => return None,
+                Cow::Borrowed(_) => {}
+                Cow::Owned(new) => patches.push((offset as u64, new.clone())),
+            }
+            offset += piece.len();
+        }
+        (offset == self.earlier.len()).then_some(patches)
     }
 }
 
@@ -169,36 +239,40 @@ impl IndexRecipe {
     pub fn render<'a: 'p, 'p>(
         &'p self,
         tree: &'p Tree,
-        earlier: &'a [u8],
+        (earlier, stretches): (&'a [u8], &'a [Stretch]),
         rewritten: impl Iterator<Item = &'p BStr>,
         mut metadata: impl FnMut(&BStr) -> io::Result<Option<Metadata>>,
     ) -> io::Result<Rendered<'a>> {
-        let records = Records::new(earlier, if self.sha256 { 32 } else { 20 });
+        let records = Records::new(earlier, id_length(self.sha256));
         let changed = self.changed.as_ref().filter(|_| records.is_some());
         let some = changed.into_iter().flatten().filter_map(|path| Some((path.as_bstr(), tree.get(path)?)));
         let all = changed.is_none().then(|| tree.starting_with(&self.prefix)).into_iter().flatten();
         let name = |path: &'p [u8]| path.strip_prefix(&self.prefix[..]).unwrap_or(path);
+        let named = changed.into_iter().flatten().chain(self.added.iter().map(|entry| &entry.path));
+        let mut named: Vec<_> = named.map(|path| name(path)).collect();
+        named.sort();
+        let stretches = if changed.is_some() { stretches } else { &[] };
         let mut changed = changed.map(|paths| paths.iter().map(|path| name(path)).peekable());
-        let mut is_unchanged =
-            |record: &Record<'a>| changed.as_mut().is_some_and(|it| !reaches(it, record.name));
+        let mut is_unchanged = |span: &Span<'a>| changed.as_mut().is_some_and(|it| !reaches(it, span.name));
 
-        let (mut records, mut rewritten) = (records.unwrap_or_default().peekable(), rewritten.peekable());
+        let mut spans = spans(records.unwrap_or_default(), stretches, named).peekable();
+        let mut rewritten = rewritten.peekable();
         let mut file = Rendered { earlier, pieces: Vec::new(), count: 0, sha256: self.sha256 };
         for row in self.rows(some.chain(all)) {
             let name = name(row.path);
-            let passed = std::iter::from_fn(|| records.next_if(|record| record.name < name));
-            passed.filter(&mut is_unchanged).for_each(|record| file.keep(&record));
-            match records.next_if(|record| record.name == name) {
-                Some(record)
-                    if row.unmodified && row.is_told_by(&record) && !reaches(&mut rewritten, row.path) =>
+            let passed = std::iter::from_fn(|| spans.next_if(|span| span.name < name));
+            passed.filter(&mut is_unchanged).for_each(|span| file.keep(&span));
+            match spans.next_if(|span| span.name == name) {
+                Some(ref span @ Span { record: Some(ref record), .. })
+                    if row.unmodified && row.is_told_by(record) && !reaches(&mut rewritten, row.path) =>
                 {
-                    file.keep(&record)
+                    file.keep(span)
                 }
                 _ if row.unmodified => file.add(&row, name, &metadata(row.path)?.unwrap_or_default()),
                 _ => file.add(&row, name, &Metadata::default()),
             }
         }
-        records.filter(is_unchanged).for_each(|record| file.keep(&record));
+        spans.filter(is_unchanged).for_each(|span| file.keep(&span));
         let version: u32 = if self.added.iter().any(|entry| entry.flags >> 16 != 0) { 3 } else { 2 };
         file.pieces.insert(0, [*b"DIRC", version.to_be_bytes(), file.count.to_be_bytes()].concat().into());
         Ok(file)

@@ -1,11 +1,13 @@
 //! Writing Git's file formats, so that a workspace gets a repository without a `git` process.
 
+mod files;
 mod index;
+mod large;
 mod pack;
 mod records;
 
+pub(crate) use files::{GitFiles, SEALING};
 pub use index::{IndexEntry, IndexRecipe, git_mode};
-pub(crate) use pack::write_pack;
 pub use pack::{PackWriter, pack_paths, zlib_stored};
 pub use records::{Mapped, Record, Records, map};
 

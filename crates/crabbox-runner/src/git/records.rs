@@ -11,8 +11,17 @@ pub(super) const LONGEST_COUNTED_NAME: usize = 0xfff;
 
 /// For files that are only ever replaced whole, as Git's are.
 pub fn map(file: &File) -> io::Result<Mapped> {
+    map_with(memmap2::MmapOptions::new().populate(), file)
+}
+
+/// For one of which little will be read.
+pub(crate) fn map_lazily(file: &File) -> io::Result<Mapped> {
+    map_with(&memmap2::MmapOptions::new(), file)
+}
+
+fn map_with(options: &memmap2::MmapOptions, file: &File) -> io::Result<Mapped> {
     // SAFETY: a writer renames a new file into place, so these bytes do not change. Git relies on the same.
-    unsafe { memmap2::MmapOptions::new().populate().map(file) }
+    unsafe { options.map(file) }
 }
 
 /// One entry, as it is stored.
@@ -53,6 +62,17 @@ impl<'a> Records<'a> {
         let (version, left) = (u32::from_be_bytes(*version), u32::from_be_bytes(*count));
         let rest = &rest[..rest.len().checked_sub(id_length)?];
         (2..=4).contains(&version).then_some(Self { rest, left, version, id_length })
+    }
+
+    /// Whatever has not been read, without the checksum.
+    pub fn rest(&self) -> &'a [u8] {
+        self.rest
+    }
+
+    /// Passes over records whose length is known.
+    pub fn leap(&mut self, count: u32, length: usize) -> Option<&'a [u8]> {
+        let left = self.left.checked_sub(count)?;
+        self.rest.split_off(..length).inspect(|_| self.left = left)
     }
 
     /// What follows the last entry, by signature. `None` if the file is damaged.

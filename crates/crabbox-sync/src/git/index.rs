@@ -7,6 +7,7 @@ use crabbox_core::{Context, ErrorKind, Result};
 use crabbox_runner::git::{IndexEntry, Record, Records, map};
 use crabbox_runner::stamp::{Metadata, Time};
 use gix_hash::ObjectId;
+use xxhash_rust::xxh3::xxh3_128;
 
 use super::{Checkout, TREE, parse_listing};
 
@@ -27,6 +28,25 @@ pub(crate) struct Indexed {
 }
 
 impl Indexed {
+    /// `path` is that of the entry before, whose memory is used again.
+    #[inline]
+    fn of(record: &Record, mut path: BString, prefix: &[u8], written: [u32; 2]) -> Option<Self> {
+        let kept = record.cut.map_or(Some(prefix.len()), |cut| path.len().checked_sub(cut));
+        path.truncate(kept.filter(|&kept| kept >= prefix.len())?);
+        path.extend_from_slice(record.name);
+        let time = |at| [record.number(at), record.number(at + 1)];
+        let (changed, modified, size) = (time(0), time(2), record.number(Record::SIZE));
+        Some(Self {
+            path,
+            id: record.id.try_into().map(ObjectId::Sha1).or_else(|_| record.id.try_into()).ok()?,
+            mode: record.number(Record::MODE),
+            flags: record.flags & KEPT_FLAGS,
+            size,
+            stamp: index_stamp(size, modified, changed),
+            racy: modified >= written,
+        })
+    }
+
     pub fn is_conflicted(&self) -> bool {
         self.flags & IndexEntry::STAGE != 0
     }
@@ -45,12 +65,31 @@ pub(crate) struct Reindexed {
     pub new: Vec<(usize, Indexed)>,
     /// The tree that the index amounts to, if Git has noted one, as it does for a commit or a switch.
     pub tree: Option<ObjectId>,
+    pub blocks: Vec<Block>,
     compared: usize,
 }
 
+/// Consecutive entries as the file held them. Hashing their bytes is several times quicker than reading them.
+#[derive(Clone, Copy)]
+pub(crate) struct Block {
+    first: usize,
+    count: u32,
+    length: usize,
+    hash: u128,
+    /// The latest modification time among them.
+    newest: [u32; 2],
+}
+
+const ENTRIES_A_BLOCK: u32 = 64;
+
+/// In version 4, what the bytes mean depends on the path before them.
+fn block_hash(path_before: &[u8], bytes: &[u8]) -> u128 {
+    xxh3_128(bytes) ^ xxh3_128(path_before)
+}
+
 impl Reindexed {
-    pub fn read(checkout: &Checkout, prefix: &[u8], earlier: &[Indexed]) -> Result<Self> {
-        let mut changes = match Self::skim(checkout, prefix, earlier) {
+    pub fn read(checkout: &Checkout, prefix: &[u8], earlier: &[Indexed], blocks: &[Block]) -> Result<Self> {
+        let mut changes = match Self::skim(checkout, prefix, earlier, blocks) {
             Some(changes) => changes,
             None => decode(checkout, prefix)?.iter().fold(Self::default(), |mut changes, entry| {
                 changes.compare(earlier, entry);
@@ -62,31 +101,44 @@ impl Reindexed {
     }
 
     /// Copies only what has changed. `None` for an index that is split, sparse or damaged.
-    fn skim(checkout: &Checkout, prefix: &[u8], earlier: &[Indexed]) -> Option<Self> {
+    fn skim(checkout: &Checkout, prefix: &[u8], earlier: &[Indexed], blocks: &[Block]) -> Option<Self> {
         let file = File::open(checkout.git_folder.join("index")).ok()?;
         let (written, bytes) =
             (Metadata::from(rustix::fs::fstat(&file).ok()?).modified.split(), map(&file).ok()?);
         let id_length = checkout.hash.len_in_bytes();
         let (mut records, mut changes) = (Records::new(&bytes, id_length)?, Self::default());
         changes.new.reserve_exact(records.size_hint().1?.saturating_sub(earlier.len()));
-        let mut path = BString::from(prefix);
-        for record in &mut records {
-            let kept = record.cut.map_or(Some(prefix.len()), |cut| path.len().checked_sub(cut));
-            path.truncate(kept.filter(|&kept| kept >= prefix.len())?);
-            path.extend_from_slice(record.name);
-            let time = |at| [record.number(at), record.number(at + 1)];
-            let (changed, modified, size) = (time(0), time(2), record.number(Record::SIZE));
-            let entry = Indexed {
-                path,
-                id: record.id.try_into().map(ObjectId::Sha1).or_else(|_| record.id.try_into()).ok()?,
-                mode: record.number(Record::MODE),
-                flags: record.flags & KEPT_FLAGS,
-                size,
-                stamp: index_stamp(size, modified, changed),
-                racy: modified >= written,
-            };
-            changes.compare(earlier, &entry);
-            path = entry.path;
+        let (mut path, mut position) = (BString::from(prefix), 0);
+        let mut blocks = blocks.iter().peekable();
+        while records.size_hint().1? > 0 {
+            while blocks.next_if(|block| block.first < changes.compared).is_some() {}
+            let (start, path_before) = (records.rest(), path.clone());
+            let hash = |length| Some(block_hash(&path_before, start.get(..length)?));
+            let mut block = Block { first: position, count: 0, length: 0, hash: 0, newest: [0; 2] };
+            match blocks.next_if(|known| known.first == changes.compared) {
+                Some(known) if known.newest < written && hash(known.length) == Some(known.hash) => {
+                    records.leap(known.count, known.length)?;
+                    block = Block { first: position, ..*known };
+                    changes.compared += known.count as usize;
+                    path.clone_from(&earlier[changes.compared - 1].path);
+                }
+                _ => {
+                    for record in &mut records {
+                        let entry = Indexed::of(&record, path, prefix, written)?;
+                        changes.compare(earlier, &entry);
+                        (path, block.count) = (entry.path, block.count + 1);
+                        block.newest = block.newest.max([record.number(2), record.number(3)]);
+                        let is_at_known = blocks.peek().is_some_and(|it| it.first <= changes.compared);
+                        if is_at_known || block.count == ENTRIES_A_BLOCK {
+                            break;
+                        }
+                    }
+                    block.length = Some(start.len() - records.rest().len()).filter(|&it| it > 0)?;
+                    block.hash = hash(block.length)?;
+                }
+            }
+            position += block.count as usize;
+            changes.blocks.extend((block.newest < written).then_some(block));
         }
         for (signature, content) in records.extensions()? {
             if signature == b"TREE" {
@@ -124,10 +176,11 @@ pub(crate) fn index_stamp(size: u32, modified: [u32; 2], changed: [u32; 2]) -> u
 }
 
 /// The index's entries in path order, each behind `prefix`.
-pub(crate) fn read_index(checkout: &Checkout, prefix: &[u8]) -> Result<Vec<Indexed>> {
-    let skimmed = Reindexed::skim(checkout, prefix, &[])
-        .map(|all| all.new.into_iter().map(|(_, entry)| entry).collect());
-    skimmed.map_or_else(|| decode(checkout, prefix), Ok)
+pub(crate) fn read_index(checkout: &Checkout, prefix: &[u8]) -> Result<(Vec<Indexed>, Vec<Block>)> {
+    match Reindexed::skim(checkout, prefix, &[], &[]) {
+        Some(all) => Ok((all.new.into_iter().map(|(_, entry)| entry).collect(), all.blocks)),
+        None => Ok((decode(checkout, prefix)?, Vec::new())),
+    }
 }
 
 /// The same for every form of index.

@@ -8,15 +8,18 @@ use flate2::read::ZlibDecoder;
 use gix_hash::ObjectId;
 use gix_hashtable::hash_map::Entry;
 
-use super::{Checkout, Object, parse_id};
+use super::{Checkout, Object, TREE, parse_id};
 
 /// Past this many bytes in all, Git does better with its deltas.
 const BUDGET: u64 = 1 << 20;
+
+type Listing = Vec<(Vec<u8>, Object)>;
 
 pub(crate) struct Loose {
     folder: PathBuf,
     /// Each with its type's number in a pack.
     objects: gix_hashtable::HashMap<ObjectId, (u8, Vec<u8>)>,
+    walked: gix_hashtable::HashMap<ObjectId, Listing>,
     decoder: ZlibDecoder<Box<dyn Read + Send>>,
     budget: u64,
 }
@@ -25,7 +28,7 @@ impl Loose {
     pub fn of(checkout: &Checkout) -> Self {
         let (folder, decoder) =
             (checkout.common_folder.join("objects"), ZlibDecoder::new(Box::new(&[][..]) as _));
-        Self { folder, objects: Default::default(), decoder, budget: BUDGET }
+        Self { folder, objects: Default::default(), walked: Default::default(), decoder, budget: BUDGET }
     }
 
     /// `None` for whatever is better left to Git.
@@ -53,12 +56,26 @@ impl Loose {
         Some((tree, lines.map_while(|line| parse_id(line.strip_prefix(b"parent ")?).ok()).collect()))
     }
 
-    /// A tree's entries that are `wanted`, by name.
-    pub fn tree(
-        &mut self,
-        id: ObjectId,
-        wanted: impl Fn(&ObjectId) -> bool,
-    ) -> Option<Vec<(Vec<u8>, Object)>> {
+    /// Everything `wanted` that a tree leads to through wanted trees. The answer for a tree is remembered.
+    pub fn below(&mut self, root: ObjectId, wanted: impl Fn(&ObjectId) -> bool) -> Option<Listing> {
+        if let Some(known) = self.walked.get(&root) {
+            return Some(known.clone());
+        }
+        let (mut pending, mut found) = (vec![(Vec::new(), root)], Vec::new());
+        while let Some((folder, tree)) = pending.pop() {
+            for (name, object) in self.tree(tree, &wanted)? {
+                let path = [&folder[..], &name].concat();
+                // A tree that is named many times is read once, so the budget alone would not end this.
+                self.budget = self.budget.checked_sub(path.len() as u64)?;
+                pending.extend((object.mode == TREE).then(|| ([&path[..], b"/"].concat(), object.id)));
+                found.push((path, object));
+            }
+        }
+        self.walked.insert(root, found.clone());
+        Some(found)
+    }
+
+    fn tree(&mut self, id: ObjectId, wanted: impl Fn(&ObjectId) -> bool) -> Option<Listing> {
         let ((_, mut rest), mut entries) = (self.read(id)?, Vec::new());
         while let Some(end) = rest.find_byte(0) {
             let head = rest.split_off(..=end)?;

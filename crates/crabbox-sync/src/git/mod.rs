@@ -20,7 +20,7 @@ use crabbox_runner::tree::ancestors;
 use gix_hash::ObjectId;
 
 pub(crate) use config::{Config, USER_ATTRIBUTES};
-pub(crate) use index::{Indexed, Reindexed, index_stamp, read_index};
+pub(crate) use index::{Block, Indexed, Reindexed, index_stamp, read_index};
 pub(crate) use loose::Loose;
 pub(crate) use refs::Refs;
 

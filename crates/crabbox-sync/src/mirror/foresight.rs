@@ -2,7 +2,7 @@
 
 use super::history::{History, Tips};
 use super::packs::Packs;
-use crate::git::{Loose, TREE};
+use crate::git::Loose;
 use crate::scan::Scan;
 use crate::transfer::{Options, Transfer};
 
@@ -27,12 +27,8 @@ impl Foresight {
             let tips = Tips::choose(repository, options.base_ref.as_deref(), &mut Vec::new()).ok()?;
             let history = History::find(&repository.checkout, &tips, &mut warnings).ok()?;
             let is_new = |id: &_| !packs.objects.contains(id);
-            let mut trees: Vec<_> = history.commits.iter().map(|commit| commit.tree).filter(is_new).collect();
-            while let Some(entries) = trees.pop().and_then(|tree| loose.tree(tree, is_new)) {
-                trees.extend(
-                    entries.iter().filter(|(_, object)| object.mode == TREE).map(|(_, object)| object.id),
-                );
-            }
+            let trees = history.commits.iter().map(|commit| commit.tree).filter(is_new);
+            trees.map_while(|tree| loose.below(tree, is_new)).for_each(drop);
             Some(Self { tips, history, warnings, packs, loose })
         }
     }

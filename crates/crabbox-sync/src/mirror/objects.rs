@@ -45,15 +45,21 @@ impl<'a> Sorter<'a> {
         Self { scan, repository, held, loose, wanted, former, secret, unneeded, in_diffs }
     }
 
-    fn sort(&mut self, path: &[u8], Object { mode, id }: Object, in_diff: bool) {
-        if mode == GITLINK || self.held.contains(&id) {
+    fn sort(&mut self, path: &[u8], object: Object, in_diff: bool) {
+        if !self.held.contains(&object.id) {
+            self.sort_new(path, object, in_diff);
+        }
+    }
+
+    fn sort_new(&mut self, path: &[u8], Object { mode, id }: Object, in_diff: bool) {
+        if mode == GITLINK {
             return;
         }
         if in_diff {
             self.in_diffs.insert(id);
         }
         let full_path = self.repository.full_path(path);
-        match self.repository.tracked.state(&full_path) {
+        match (mode != TREE).then(|| self.repository.tracked.state(&full_path)).flatten() {
             _ if mode == TREE => _ = self.wanted.insert(id, (path.into(), false)),
             Some(State::Excluded) => _ = self.secret.insert(id),
             Some(State::Hidden) if !in_diff => self.unneeded.push(id),
@@ -65,13 +71,8 @@ impl<'a> Sorter<'a> {
 
     /// Sorts what a tree has beside the held ones, if that can be read with no `git`, as after a commit.
     fn sort_loose(&mut self, tree: ObjectId) -> Option<()> {
-        let mut pending = vec![(Vec::new(), tree)];
-        while let Some((folder, tree)) = pending.pop() {
-            for (name, object) in self.loose.tree(tree, |id| !self.held.contains(id))? {
-                let path = [&folder[..], &name].concat();
-                self.sort(&path, object, true);
-                pending.extend((object.mode == TREE).then(|| ([&path[..], b"/"].concat(), object.id)));
-            }
+        for (path, object) in self.loose.below(tree, |id| !self.held.contains(id))? {
+            self.sort_new(&path, object, true);
         }
         Some(())
     }

@@ -150,7 +150,7 @@ impl Scan {
         let (refs, staged, (tracked, untracked)) = thread::scope(|scope| {
             let (staged, refs) =
                 (scope.spawn(|| checkout.staged("HEAD")), scope.spawn(|| Refs::read(&checkout)));
-            let index = read_index(&checkout, &prefix)?;
+            let (index, blocks) = read_index(&checkout, &prefix)?;
             Explorer { scan: self, checkout: &checkout, prefix: &prefix, index: &index, is_tracked }
                 .watch_all()?;
             let untracked = scope.spawn(|| self.untracked(&checkout, &prefix, now));
@@ -158,7 +158,7 @@ impl Scan {
                 let mut cursor = self.cursor()?;
                 slice.iter().map(|entry| self.state(&mut cursor, entry, is_tracked, now)).collect()
             });
-            let (files, refs) = ((Tracked::new(index, states?), join(untracked)?), join(refs)?);
+            let (files, refs) = ((Tracked::new(index, blocks, states?), join(untracked)?), join(refs)?);
             let staged = if refs.head.is_some() { join(staged) } else { checkout.staged_since(None, None) }?;
             Result::Ok((refs, staged, files))
         })?;

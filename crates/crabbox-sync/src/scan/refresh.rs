@@ -12,7 +12,7 @@ use crabbox_runner::tree::{Kind, ancestors, below, split_name};
 use crabbox_runner::watch::ALWAYS_AUDITED;
 
 use super::explore::{Explorer, Watch};
-use super::repository::{positions, positions_below};
+use super::repository::{Tracked, positions, positions_below};
 use super::{Found, Scan};
 use crate::git::{Checkout, GITLINK, Refs, Reindexed};
 use crate::rules::Rules;
@@ -157,7 +157,8 @@ impl Scan {
         watch.git(checkout, position);
         let (changes, refs) = std::thread::scope(|scope| {
             let refs = scope.spawn(|| Refs::read(checkout).ok());
-            Reindexed::read(checkout, &repository.prefix, &repository.tracked.index).ok().zip(join(refs))
+            let Tracked { index, blocks, .. } = &repository.tracked;
+            Reindexed::read(checkout, &repository.prefix, index, blocks).ok().zip(join(refs))
         })?;
         repository.staged = checkout.staged_since(refs.head, changes.tree).ok()?;
         repository.refs_moved |= repository.refs != refs;

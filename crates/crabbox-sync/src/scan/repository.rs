@@ -8,7 +8,7 @@ use crabbox_runner::stamp::{Metadata, Stamp, Time};
 use crabbox_runner::tree::{Kind, below};
 use xxhash_rust::xxh3::{xxh3_64_with_seed, xxh3_128_with_seed};
 
-use crate::git::{Checkout, Difference, GITLINK, Indexed, Refs, Reindexed, index_stamp};
+use crate::git::{Block, Checkout, Difference, GITLINK, Indexed, Refs, Reindexed, index_stamp};
 use crate::summary::Size;
 
 /// A path that syncs.
@@ -87,6 +87,7 @@ pub(crate) struct Repository {
 #[derive(Default)]
 pub(crate) struct Tracked {
     pub index: Vec<Indexed>,
+    pub blocks: Vec<Block>,
     states: Vec<State>,
     size: Size,
     /// The positions of the entries that are deleted, or not as indexed.
@@ -103,8 +104,8 @@ fn term(entry: &Indexed) -> u128 {
 }
 
 impl Tracked {
-    pub fn new(index: Vec<Indexed>, states: Vec<State>) -> Self {
-        let mut tracked = Self { index, states, ..Self::default() };
+    pub fn new(index: Vec<Indexed>, blocks: Vec<Block>, states: Vec<State>) -> Self {
+        let mut tracked = Self { index, blocks, states, ..Self::default() };
         tracked.size = (0..tracked.states.len()).filter_map(|at| tracked.file_size(at)).collect();
         tracked.unusual = (0..tracked.states.len()).filter(|&at| tracked.is_unusual(at)).collect();
         tracked.fingerprint = tracked.index.iter().map(term).fold(0, u128::wrapping_add);
@@ -114,7 +115,7 @@ impl Tracked {
 
     /// Takes the changes in, and returns the paths that have entered or left, whose states are yet to be found.
     /// `None` if one of those is a submodule.
-    pub fn reindex(&mut self, Reindexed { gone, new, .. }: Reindexed) -> Option<BTreeSet<BString>> {
+    pub fn reindex(&mut self, Reindexed { gone, new, blocks, .. }: Reindexed) -> Option<BTreeSet<BString>> {
         let shape = |entry: &Indexed| (entry.path.clone(), entry.flags, entry.mode == GITLINK);
         let mut left: BTreeMap<_, _> = gone.iter().map(|&at| (shape(&self.index[at]), at)).collect();
         let replaced: Vec<_> = new.iter().map(|(_, entry)| left.remove(&shape(entry))).collect();
@@ -130,6 +131,7 @@ impl Tracked {
                 self.index[at] = entry;
                 self.set(at, self.states[at]);
             }
+            self.blocks = blocks;
             return Some(strangers);
         }
         let Self { index, states, regular, .. } = std::mem::take(self);
@@ -142,7 +144,7 @@ impl Tracked {
             let kept = old.filter(|_| gone.next_if_eq(&at).is_none());
             all.extend(kept.map(|(entry, is_regular)| (entry, states[at], is_regular)));
         }
-        *self = Self { regular: all.2, ..Self::new(all.0, all.1) };
+        *self = Self { regular: all.2, ..Self::new(all.0, blocks, all.1) };
         Some(strangers)
     }
 

@@ -388,6 +388,28 @@ fn the_users_own_attributes_apply() {
 /// The link follows these from what changed, and never looks at the whole again.
 #[test]
 fn git_agrees_after_random_commands_over_one_link() {
+    run_random_commands(0);
+}
+
+/// Past 2 MiB, the runner's index is patched where it lies, and gets its checksum after the command starts.
+#[test]
+fn git_agrees_after_random_commands_with_a_large_index() {
+    let world = run_random_commands(2400);
+    let commit_and_get_inode = |text: &str| {
+        world.sh(&format!("git reset -q --hard; echo {text} >>d1/f58; git commit -qam {text}"));
+        world.remote("stat -c %i .git/index; [ $(stat -c %s .git/index) -gt 2100000 ]")
+    };
+    assert_eq!(commit_and_get_inode("one"), commit_and_get_inode("two"));
+    let is_sealed = "[ $(head -c -20 .git/index | sha1sum | cut -c-40) = $(tail -c 20 .git/index | od -An -tx1 | tr -d ' \n') ]";
+    world.remote(&format!("for _ in $(seq 100); do {is_sealed} && exit; sleep 0.1; done; false"));
+
+    world.remote("ln .git/index ../kept-index; cp .git/index ../copied-index");
+    commit_and_get_inode("three");
+    world.remote("cmp ../kept-index ../copied-index");
+}
+
+/// The `padding` files have long paths, and lie between those that the commands change.
+fn run_random_commands(padding: usize) -> crabbox_testkit::World {
     const COMMANDS: [&str; 18] = [
         "echo $n >>$f",
         "echo $n >>$f; git add $f",
@@ -411,6 +433,9 @@ fn git_agrees_after_random_commands_over_one_link() {
     let seed = crate::setting("CRABBOX_TEST_SEED", 1);
     let (world, mut random) = (crate::world(Runner::Local), fastrand::Rng::with_seed(seed));
     (0..60).for_each(|number| world.write(format!("d{}/f{number}", number % 3), format!("{number}\n")));
+    let long = vec!["long".repeat(52); 4].join("/");
+    (0..padding)
+        .for_each(|number| world.write(format!("d{}/f{}x/{long}{number}", number % 3, number % 7), ""));
     world.commit();
     world.sh("git switch -qc feature");
     // A status that refreshed the runner's index would have it made anew.
@@ -426,6 +451,7 @@ fn git_agrees_after_random_commands_over_one_link() {
         let (there, here) = (world.remote(&format!("{FSCK}; {question}")), world.sh(&question));
         assert_eq!(there, here, "seed {seed}, round {round}:\n{commands}");
     }
+    world
 }
 
 #[test]
