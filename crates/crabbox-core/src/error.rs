@@ -24,6 +24,8 @@ pub enum ErrorKind {
     ResultUnknown,
     /// The runner can be reached, but the run is no longer there.
     RunnerGone,
+    /// The provider cannot bring a machine or an image to the state that is wanted.
+    NotReady,
 }
 
 impl ErrorKind {
@@ -33,7 +35,7 @@ impl ErrorKind {
             Self::Usage => 2,
             Self::Provider | Self::HalfMade | Self::NoCapacity => 3,
             Self::NotFound => 4,
-            Self::Unreachable => 5,
+            Self::Unreachable | Self::NotReady => 5,
             Self::Sync => 6,
             Self::Workspace => 7,
             Self::LinkLost | Self::ResultUnknown | Self::RunnerGone => 255,
@@ -54,6 +56,10 @@ pub struct Error {
 }
 
 impl Error {
+    pub fn into_kind(self, kind: ErrorKind) -> Self {
+        Self { kind, ..self }
+    }
+
     pub fn hint(self, hint: impl Display) -> Self {
         Self { hint: Some(hint.to_string()), ..self }
     }

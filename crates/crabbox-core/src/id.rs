@@ -34,6 +34,27 @@ pub fn resource_name(lease_id: &str, slug: &str) -> String {
     format!("crabbox-{slug}-{:08x}", fnv1a(lease_id))
 }
 
+/// The same in at most `limit` bytes. Only the slug is cut.
+pub fn short_resource_name(lease_id: &str, slug: &str, limit: usize) -> String {
+    let room = limit.saturating_sub(resource_name(lease_id, "").len());
+    resource_name(lease_id, slug.get(..room).unwrap_or(slug).trim_end_matches('-'))
+}
+
+/// Whether a machine's name could be this lease's. Many ids have the same hash, so this proves nothing.
+pub fn may_be_name_of(name: &str, lease_id: &str) -> bool {
+    name.starts_with("crabbox-") && name.ends_with(&format!("-{:08x}", fnv1a(lease_id)))
+}
+
+pub fn checkpoint_id(random: u64) -> String {
+    format!("chk_{random:016x}")
+}
+
+/// Checkpoint ids become file names, and parts of image names.
+pub fn is_checkpoint_id(text: &str) -> bool {
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"_-".contains(&byte);
+    text.strip_prefix("chk_").is_some_and(|rest| (1..=96).contains(&rest.len()) && rest.bytes().all(is_plain))
+}
+
 pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }

@@ -42,8 +42,22 @@ pub struct Setting {
     pub choices: &'static [&'static str],
     /// Says what is wrong with a text.
     pub check: fn(&str) -> Result<(), String>,
-    /// Whether `[]`, or `none` in a variable or flag, empties the list.
+    /// Whether `[]`, or `none` in a variable or flag, empties the list. For a count, whether zero is a value.
     pub is_clearable: bool,
+    pub reach: Reach,
+}
+
+/// What a provider's setting means for a lease that exists.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reach {
+    /// The lease goes by the value that it was made with.
+    Recorded,
+    /// It only chooses a new machine.
+    Creation,
+    /// A value that is given now beats the recorded one.
+    Live,
+    /// The same, and in the lease's own checkout the default does too.
+    Current,
 }
 
 /// A key under which people name entries of their own, such as jobs. Layers merge by name and field.
@@ -71,6 +85,7 @@ impl Setting {
             choices: &[],
             check: |_| Ok(()),
             is_clearable: false,
+            reach: Reach::Recorded,
         }
     }
 
@@ -106,6 +121,10 @@ impl Setting {
         Self { is_clearable: true, ..self }
     }
 
+    pub const fn reach(self, reach: Reach) -> Self {
+        Self { reach, ..self }
+    }
+
     /// Reads a value. Empty text and a zero limit give `None`: they leave the weaker layer's value.
     pub fn parse(&self, text: &str) -> Result<Option<Value>, String> {
         if self.shape == Shape::Words {
@@ -117,7 +136,9 @@ impl Setting {
         }
         (self.check)(text)?;
         Ok(match self.shape {
-            _ if self.is_clearable && text.eq_ignore_ascii_case("none") => Some(Value::List(Vec::new())),
+            Shape::List | Shape::GrowingList if self.is_clearable && text.eq_ignore_ascii_case("none") => {
+                Some(Value::List(Vec::new()))
+            }
             Shape::Text if !self.choices.is_empty() => {
                 let choice = self.choices.iter().find(|choice| choice.eq_ignore_ascii_case(text));
                 let unknown = || format!("`{text}` is not one of {}", self.choices.join(", "));
@@ -127,7 +148,7 @@ impl Setting {
             Shape::Switch => Some(Value::Switch(parse_switch(text)?)),
             Shape::Count => {
                 let count = text.parse().map_err(|_| format!("`{text}` is not a whole number"))?;
-                (count != 0).then_some(Value::Count(count))
+                (count != 0 || self.is_clearable).then_some(Value::Count(count))
             }
             Shape::Duration => {
                 Some(units::parse_duration(text)?).filter(|d| !d.is_zero()).map(Value::Duration)
@@ -258,6 +279,14 @@ impl Settings {
 
     pub fn source(&self, setting: &Setting) -> Option<&Source> {
         self.layers(setting).last().map(|(_, source)| source)
+    }
+
+    pub fn is_given(&self, setting: &Setting) -> bool {
+        self.source(setting).is_some_and(|source| *source != Source::Default)
+    }
+
+    pub fn is_flag(&self, setting: &Setting) -> bool {
+        matches!(self.source(setting), Some(Source::Flag(_)))
     }
 
     fn value(&self, setting: &Setting) -> Option<&Value> {

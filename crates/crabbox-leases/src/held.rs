@@ -11,7 +11,7 @@ use crabbox_core::{ErrorKind, Result};
 use crabbox_link::Transport;
 use crabbox_providers::Request;
 
-use crate::claim::{Claim, RELEASED};
+use crate::claim::Claim;
 use crate::store::{Leases, Lock};
 
 pub struct Held {
@@ -57,50 +57,41 @@ impl Held {
 }
 
 impl Leases {
-    pub(crate) fn refuse_released(&self, claim: &Claim) -> Result<()> {
-        if claim.state() == RELEASED {
-            Err(ErrorKind::NotFound.error(format!("lease {} has been released", claim.lease_id)))
-        } else {
-            Ok(())
-        }
-    }
-
     /// Under the claim's guard, makes this process one of its users.
     pub(crate) fn enter(&self, claim: &mut Claim, checkout: &Path, reclaim: bool) -> Result<File> {
-        self.refuse_released(claim)?;
-        if claim.repo_root != checkout.to_string_lossy() && !claim.repo_root.is_empty() {
-            if !reclaim {
-                let cause =
-                    format!("lease {} is claimed by the checkout {}", claim.lease_id, claim.repo_root);
-                return Err(ErrorKind::Usage.error(cause).hint("pass --reclaim to take it over"));
-            }
-            claim.detached_runs.clear();
-        }
-        if claim.route_root.is_empty() {
-            claim.route_root.clone_from(&claim.repo_root);
-        }
-        claim.repo_root = checkout.to_string_lossy().into();
-        claim.touch(None);
+        claim.refuse_held()?;
+        claim.pass_to(checkout, reclaim)?;
+        // Whoever uses it has taken over from a release that failed and left it whole.
+        (claim.awaits_user, claim.release_error) = Default::default();
         let users = self.lock_file(&claim.lease_id, Lock::Users)?;
         users.lock_shared().map(|()| users).map_err(|cause| self.failed(cause))
     }
 
-    /// Uses a lease that is live. While a link holds its connection, the provider is not asked.
+    /// Uses a lease that is live, and starts its machine if need be. While a link holds its connection, the provider is not asked.
     pub fn resume(&self, claim: &Claim, request: &Request, reclaim: bool) -> Result<Held> {
-        let mut users = None;
+        let (lease_id, current, mut users) = (&claim.lease_id, request.settings, None);
+        if claim.hold.is_some() {
+            self.take_charge(lease_id, Some(current))?;
+        }
         let enter =
             |claim: &mut Claim| self.enter(claim, request.checkout, reclaim).map(|file| users = Some(file));
-        let mut claim = self.edit(&claim.lease_id, enter)?;
-        let is_linked = claim.is_ready() && crabbox_link::is_linked(&self.folders.cache, &claim.lease_id);
-        if claim.endpoint.is_none() || (claim.is_managed() && !is_linked) {
-            let endpoint = self.locate(&claim, Some(request.settings))?;
-            claim = self.edit(&claim.lease_id, |claim| {
-                claim.endpoint = Some(endpoint);
-                Ok(())
-            })?;
+        let mut claim = self.edit(lease_id, enter)?;
+        let basis = self.live_basis(&claim, Some(current))?;
+        let is_located = claim.endpoint.is_some() && claim.is_ready() && claim.endpoint_basis == basis;
+        let is_assumed =
+            claim.is_managed() && is_located && crabbox_link::is_linked(&self.folders.cache, lease_id);
+        if claim.is_managed() && !is_assumed {
+            let (provider, _fence) =
+                (self.provider(&claim, Some(current))?.expect("it is managed"), self.fence(lease_id)?);
+            self.change(&mut claim, |_| {})?;
+            let machine = self.require(&*provider, &mut claim)?;
+            self.wake(&*provider, &mut claim, machine, false)?;
+            self.change(&mut claim, |claim| claim.endpoint_basis = basis)?;
+        } else if claim.endpoint.is_none() {
+            let endpoint = self.standing_endpoint(&claim, current)?;
+            self.change(&mut claim, |claim| claim.endpoint = Some(endpoint))?;
         }
-        let current = claim.route.is_none().then(|| request.settings.clone());
-        let is_assumed = is_linked && claim.is_managed();
+        let current = (!claim.has_route()).then(|| current.clone());
         Ok(Held { is_assumed, ..Held::new(self, (claim, users.expect("entering gave it")), false, current)? })
     }
 
@@ -112,7 +103,7 @@ impl Leases {
         current: Option<&Settings>,
     ) -> Result<Claim> {
         let claim = self.edit(lease_id, |claim| {
-            self.refuse_released(claim)?;
+            claim.refuse_held()?;
             if claim.labels.end_of_life().is_some_and(|end| end <= SystemTime::now()) {
                 return Err(ErrorKind::NotFound
                     .error(format!("lease {lease_id} is past its TTL"))
@@ -127,8 +118,7 @@ impl Leases {
 
     /// The provider hears of it with the next heartbeat.
     pub fn set_idle_timeout(&self, held: &mut Held, timeout: Duration) -> Result<()> {
-        let touch = |claim: &mut Claim| self.refuse_released(claim).map(|()| claim.touch(Some(timeout)));
-        self.edit(&held.claim.lease_id, touch).map(|claim| held.claim = claim)
+        self.change(&mut held.claim, |claim| claim.touch(Some(timeout)))
     }
 
     /// Has a lease outlast this process for a detached run, or no longer.

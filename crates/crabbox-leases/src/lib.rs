@@ -6,19 +6,26 @@
 
 mod access;
 mod acquire;
+mod checkpoint;
 mod claim;
+mod create;
+mod garbage;
 mod held;
+mod power;
 mod release;
 mod route;
+mod sight;
 mod sizes;
 mod store;
 mod tally;
 mod warden;
 
 pub use acquire::Order;
+pub use checkpoint::{Capturing, Checkpoint, Phase, Repo, Verdict};
 pub use claim::{Claim, Release};
 pub use held::Held;
 pub use release::Released;
+pub use sight::Sighting;
 pub use store::{Leases, Problem};
 pub use tally::Tally;
 pub use warden::WARDEN_ARGUMENT;

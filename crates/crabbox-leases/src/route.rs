@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use crabbox_core::settings::{Setting, Settings, Shape, Source, Value};
-use crabbox_core::{ErrorKind, Result};
-use crabbox_providers::{Adapter, Endpoint, Kind, Provider, Request, SHAPE, TARGET, TYPE};
+use crabbox_core::settings::{Reach, Setting, Settings, Shape, Source, Value};
+use crabbox_core::{ErrorKind, Result, id};
+use crabbox_providers::{Adapter, CLASS, Endpoint, Kind, Provider, Request, SHAPE, TARGET, TYPE};
 
 use crate::claim::Claim;
 use crate::store::Leases;
@@ -13,15 +13,33 @@ use crate::store::Leases;
 impl Claim {
     /// Whether it holds the settings that it was made with, and so needs no others.
     pub fn has_route(&self) -> bool {
-        self.route.is_some()
+        self.route.settings.is_some()
+    }
+
+    pub fn adapter(&self) -> Result<&'static Adapter> {
+        crabbox_providers::named(&self.provider).ok_or_else(|| {
+            let cause =
+                format!("{} is on {:?}, a provider that this version lacks", self.lease_id, self.provider);
+            ErrorKind::Usage.error(cause).hint("use the program that made it")
+        })
     }
 
     /// Refuses a flag that asks for another machine than this lease has.
-    pub fn admit(&self, settings: &Settings, class: &Setting) -> Result<()> {
+    ///
+    /// Where the provider has selectors of its own, all only choose a new machine. Returns those that are passed over.
+    pub fn admit(&self, settings: &Settings) -> Result<Vec<String>> {
+        if let Some(adapter) = self.adapter().ok().filter(|adapter| adapter.rules.sizing.is_some()) {
+            adapter.admit(settings)?;
+            let given = adapter
+                .all_settings()
+                .chain([&CLASS])
+                .filter(|it| it.reach == Reach::Creation && settings.is_flag(it));
+            return Ok(given.filter_map(|setting| Some(format!("--{}", setting.flag?))).collect());
+        }
         let routed = |setting: &Setting| {
-            self.route.as_ref().and_then(|it| it.get(setting.key)?.as_str()).unwrap_or_default()
+            self.route.settings.as_ref().and_then(|it| it.get(setting.key)?.as_str()).unwrap_or_default()
         };
-        let labelled = [(class, "class"), (&TYPE, "server_type"), (&TARGET, "target")];
+        let labelled = [(&CLASS, "class"), (&TYPE, "server_type"), (&TARGET, "target")];
         let labelled = labelled.into_iter().map(|(setting, label)| (setting, self.labels.get(label)));
         for (setting, has) in labelled.chain(SHAPE.map(|setting| (setting, routed(setting)))) {
             let (Some(flag @ Source::Flag(_)), Some(wanted)) =
@@ -36,7 +54,7 @@ impl Claim {
             }
             crabbox_providers::named(&self.provider).map(|adapter| adapter.admit(settings)).transpose()?;
         }
-        Ok(())
+        Ok(Vec::new())
     }
 
     /// Whether a machine was made for it. So it is taken to be on a provider that we lack.
@@ -62,7 +80,9 @@ pub(crate) fn snapshot(adapter: &Adapter, settings: &Settings) -> BTreeMap<Strin
 fn restore(adapter: &Adapter, claim: &Claim) -> Settings {
     let declared: Vec<_> = adapter.all_settings().collect();
     let mut settings = Settings::with_defaults(&declared);
-    let own = declared.iter().filter_map(|setting| Some((*setting, claim.route.as_ref()?.get(setting.key)?)));
+    let own = declared
+        .iter()
+        .filter_map(|setting| Some((*setting, claim.route.settings.as_ref()?.get(setting.key)?)));
     let fields = adapter
         .claim_fields
         .iter()
@@ -77,6 +97,14 @@ fn restore(adapter: &Adapter, claim: &Claim) -> Settings {
     settings
 }
 
+/// Of the settings that a lease which exists still follows. Empty if the adapter has none.
+pub(crate) fn basis(adapter: &Adapter, settings: &Settings) -> String {
+    let live = adapter.all_settings().filter(|setting| setting.reach == Reach::Live);
+    let values =
+        Vec::from_iter(live.filter_map(|setting| Some(settings.layers(setting).last()?.0.to_string())));
+    if values.is_empty() { String::new() } else { id::fingerprint(&[values.join("\0").as_bytes()]) }
+}
+
 impl Leases {
     /// A claim that another implementation wrote has no route, and goes by the `current` settings.
     fn with_request<T>(
@@ -85,20 +113,40 @@ impl Leases {
         current: Option<&Settings>,
         work: impl FnOnce(&Adapter, &Request) -> Result<T>,
     ) -> Result<T> {
-        let adapter = crabbox_providers::named(&claim.provider).ok_or_else(|| {
-            let error = ErrorKind::Usage.error(format!(
-                "lease {} is on {:?}, a provider that this version lacks",
-                claim.lease_id, claim.provider
-            ));
-            error.hint("use the program that made it")
-        })?;
-        let restored = restore(adapter, claim);
-        let settings = current.filter(|_| claim.route.is_none()).unwrap_or(&restored);
-        let settings = if adapter.claim_fields.is_empty() { settings } else { &restored };
+        let adapter = claim.adapter()?;
         let checkout =
-            Path::new(if claim.route_root.is_empty() { &claim.repo_root } else { &claim.route_root });
-        let variables = claim.route.as_ref().map(|_| &claim.route_variables);
-        work(adapter, &Request { settings, folders: &self.folders, checkout, variables })
+            Path::new(if claim.route.root.is_empty() { &claim.repo_root } else { &claim.route.root });
+        let mut restored = restore(adapter, claim);
+        for (setting, current) in adapter.all_settings().filter_map(|setting| Some((setting, current?))) {
+            let is_in = |root: &Path| self.caller.checkout.as_deref() == Some(root);
+            let Some((value, _)) = current.layers(setting).last() else { continue };
+            let text = value.to_string();
+            // It would be taken from a folder for which it was never approved.
+            let is_astray = (setting.needs_trust)(&text)
+                && text.contains('/')
+                && !text.starts_with(['/', '~'])
+                && !is_in(checkout);
+            let counts = match setting.reach {
+                Reach::Live => current.is_given(setting) && !is_astray,
+                Reach::Current => current.is_given(setting) || is_in(claim.repo_root.as_ref()),
+                Reach::Recorded | Reach::Creation => false,
+            };
+            if counts {
+                current.approved(setting)?;
+                restored.set(setting, value.clone(), Source::Claim);
+            }
+        }
+        let settings =
+            current.filter(|_| !claim.has_route() && adapter.claim_fields.is_empty()).unwrap_or(&restored);
+        let variables = claim.has_route().then_some(&claim.route.variables);
+        work(
+            adapter,
+            &Request { settings, folders: &self.folders, checkout, variables, caller: &self.caller },
+        )
+    }
+
+    pub(crate) fn live_basis(&self, claim: &Claim, current: Option<&Settings>) -> Result<String> {
+        self.with_request(claim, current, |adapter, request| Ok(basis(adapter, request.settings)))
     }
 
     /// `None` for a standing machine.
@@ -106,9 +154,9 @@ impl Leases {
         self.with_request(claim, current, |adapter, request| {
             let Kind::Managed(open) = adapter.kind else { return Ok(None) };
             let provider = open(request)?;
-            if !claim.route_scope.is_empty() && provider.scope()? != claim.route_scope {
+            if !claim.route.scope.is_empty() && provider.scope()? != claim.route.scope {
                 let cause = format!(
-                    "lease {} was made on another {} account or engine than this one",
+                    "{} was made on another {} account or engine than this one",
                     claim.lease_id, adapter.name
                 );
                 return Err(ErrorKind::NotFound
@@ -119,18 +167,10 @@ impl Leases {
         })
     }
 
-    /// Asks afresh where the machine is.
-    pub fn locate(&self, claim: &Claim, current: Option<&Settings>) -> Result<Endpoint> {
-        let Some(provider) = self.provider(claim, current)? else {
-            return self.with_request(claim, current, |adapter, request| match adapter.kind {
-                Kind::Standing(resolve) => resolve(request).map(|standing| standing.endpoint),
-                Kind::Managed(_) => unreachable!("that has a provider"),
-            });
-        };
-        if provider.find(&claim.identity())?.is_none() {
-            let error = ErrorKind::NotFound.error(format!("the machine of lease {} is gone", claim.lease_id));
-            return Err(error.hint(format!("`crabbox stop {}` drops its claim", claim.lease_id)));
-        }
-        provider.endpoint(&claim.identity())
+    pub(crate) fn standing_endpoint(&self, claim: &Claim, current: &Settings) -> Result<Endpoint> {
+        self.with_request(claim, Some(current), |adapter, request| match adapter.kind {
+            Kind::Standing(resolve) => resolve(request).map(|standing| standing.endpoint),
+            Kind::Managed(_) => unreachable!("that has a provider"),
+        })
     }
 }

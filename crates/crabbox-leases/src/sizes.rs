@@ -1,56 +1,38 @@
 //! From a class to the machine types that are tried for it.
 
 use crabbox_core::labels::Labels;
-use crabbox_core::money::Micros;
-use crabbox_core::settings::Source;
 use crabbox_core::{ErrorKind, Result};
-use crabbox_providers::{Provider, TYPE};
+use crabbox_providers::{CLASS, Provider, TYPE, asked_type};
 
 use crate::acquire::Order;
 
-#[derive(Default)]
-pub(crate) struct Size {
-    /// Empty where the provider has no sizes.
-    pub server_type: String,
-    pub hourly: Option<Micros>,
-}
-
 impl Order<'_> {
-    /// In the order in which they are tried. An explicit type never falls back.
-    pub(crate) fn sizes(&self, provider: &dyn Provider) -> Result<Vec<Size>> {
+    /// In the order in which they are tried. An explicit type never falls back. Where there are no sizes, one is empty.
+    pub(crate) fn types(&self, provider: &dyn Provider) -> Result<Vec<String>> {
         let (settings, mut classes) = (self.request.settings, provider.classes());
-        let is_flag = matches!(settings.source(&TYPE), Some(Source::Flag(_)));
-        if classes.is_empty() {
-            return match (is_flag, self.class_is_flag) {
-                (false, false) => Ok(vec![Size::default()]),
-                _ => Err(self.adapter.lacks(if is_flag {
-                    "--type, as it is set up"
-                } else {
-                    "--class, as it is set up"
-                })),
-            };
-        }
-        let types =
-            match settings.text(&TYPE)?.filter(|it| !it.is_empty() && (is_flag || !self.class_is_flag)) {
-                Some(explicit) => vec![explicit.to_owned()],
-                None => classes
-                    .remove(&self.class.to_lowercase())
-                    .filter(|types| !types.is_empty())
-                    .ok_or_else(|| {
-                        let error = self.adapter.lacks(format!("the class {:?}", self.class));
-                        error.hint(format!(
-                            "pass --type, or --class with one of {}",
-                            Vec::from_iter(classes.into_keys()).join(", ")
-                        ))
-                    })?,
-            };
-        let size = |server_type: String| {
-            if Labels::plain(&server_type) != server_type {
-                let error = ErrorKind::Usage.error(format!("{server_type:?} is no machine type"));
-                return Err(error.hint("use letters, digits, dots, dashes and underscores"));
+        let class = settings.text(&CLASS)?.unwrap_or_default();
+        let types = match (self.adapter.rules.sizing, asked_type(settings)?) {
+            (Some(sizing), _) => vec![sizing.effective_type(settings)?],
+            _ if classes.is_empty() => {
+                let flag = [&TYPE, &CLASS].into_iter().find(|it| settings.is_flag(it)).and_then(|it| it.flag);
+                return flag.map_or(Ok(vec![String::new()]), |flag| {
+                    Err(self.adapter.lacks(format!("--{flag}, as it is set up")))
+                });
             }
-            Ok(Size { hourly: provider.hourly_price(&server_type)?, server_type })
+            (_, Some(explicit)) => vec![explicit.to_owned()],
+            _ => {
+                classes.remove(&class.to_lowercase()).filter(|types| !types.is_empty()).ok_or_else(|| {
+                    let (error, known) =
+                        (self.adapter.lacks(format!("the class {class:?}")), classes.into_keys());
+                    error.hint(format!(
+                        "pass --type, or --class with one of {}",
+                        Vec::from_iter(known).join(", ")
+                    ))
+                })?
+            }
         };
-        types.into_iter().map(size).collect()
+        let Some(odd) = types.iter().find(|it| Labels::plain(it) != **it) else { return Ok(types) };
+        let error = ErrorKind::Usage.error(format!("{odd:?} is no machine type"));
+        Err(error.hint("use letters, digits, dots, dashes and underscores"))
     }
 }

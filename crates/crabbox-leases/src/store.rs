@@ -6,18 +6,21 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use crabbox_core::{Error, ErrorKind, Result, id};
-use crabbox_providers::Folders;
+use crabbox_providers::{Caller, Folders};
 use crabbox_runner::parallel::map_slices;
 use serde::Serialize;
 
 use crate::claim::Claim;
 
 const LARGEST_CLAIM: u64 = 1 << 20;
+/// Follows the provider's name in a fixed claim, so that a program that would erase one does not know it.
+const FIXED: &str = "-fixed-v1";
 
 /// This user's leases.
 #[derive(Clone)]
 pub struct Leases {
     pub(crate) folders: Folders,
+    pub(crate) caller: Caller,
 }
 
 /// A file among the claims that is none.
@@ -37,6 +40,8 @@ pub(crate) enum Lock {
     Users,
     /// Exclusive, for the length of a create.
     Create,
+    /// Exclusive, while its machine is started, stopped, saved or deleted.
+    Fence,
 }
 
 fn read(file: &Path) -> Result<Option<Claim>, Problem> {
@@ -63,13 +68,51 @@ fn read(file: &Path) -> Result<Option<Claim>, Problem> {
         claim if !id::is_lease_id(&claim.lease_id) => {
             Err(problem("invalid_filename", "that is no lease id".into()))
         }
-        claim => Ok(Some(claim)),
+        claim
+            if claim.is_malformed_tombstone()
+                || (claim.provider.ends_with(FIXED) && claim.fixed_create_intent.is_none()) =>
+        {
+            Err(problem("invalid_fixed_intent", "its fixed intent or tombstone is malformed".into()))
+        }
+        mut claim => {
+            let known = claim.provider.strip_suffix(FIXED).and_then(crabbox_providers::named);
+            claim.provider =
+                known.filter(|it| it.rules.sends_once).map_or(claim.provider, |it| it.name.into());
+            Ok(Some(claim))
+        }
     }
+}
+
+fn encode(claim: &Claim) -> Vec<u8> {
+    let marked =
+        claim.is_fixed_once().then(|| Claim { provider: claim.provider.clone() + FIXED, ..claim.clone() });
+    serde_json::to_vec_pretty(marked.as_ref().unwrap_or(claim)).expect("a claim is JSON")
+}
+
+/// Replaces a private file as one step, which if it `must_last` also outlasts a power cut.
+pub(crate) fn write_file(file: &Path, text: &[u8], must_last: bool) -> io::Result<()> {
+    let folder = file.parent().unwrap_or(file);
+    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    let mut draft = tempfile::NamedTempFile::new_in(folder)?;
+    draft.write_all(text)?;
+    if must_last {
+        draft.as_file().sync_data()?;
+    }
+    draft.persist(file)?;
+    if must_last { File::open(folder)?.sync_all() } else { Ok(()) }
 }
 
 impl Leases {
     pub fn new(folders: &Folders) -> Self {
-        Self { folders: folders.clone() }
+        Self { folders: folders.clone(), caller: Caller::default() }
+    }
+
+    pub fn for_caller(self, caller: Caller) -> Self {
+        Self { caller, ..self }
+    }
+
+    pub(crate) fn file_of(&self, lease_id: &str) -> PathBuf {
+        self.claims().join(format!("{lease_id}.json"))
     }
 
     fn claims(&self) -> PathBuf {
@@ -92,7 +135,10 @@ impl Leases {
     }
 
     pub(crate) fn lock_file(&self, lease_id: &str, lock: Lock) -> Result<File> {
-        self.open("claim-locks", &format!("{lease_id}.{}", ["lock", "users", "create"][lock as usize]))
+        self.open(
+            "claim-locks",
+            &format!("{lease_id}.{}", ["lock", "users", "create", "fence"][lock as usize]),
+        )
     }
 
     pub(crate) fn lock(&self, lease_id: &str, lock: Lock) -> Result<File> {
@@ -106,7 +152,7 @@ impl Leases {
 
     /// Tombstones too.
     pub(crate) fn read(&self, lease_id: &str) -> Result<Option<Claim>> {
-        read(&self.claims().join(format!("{lease_id}.json"))).map_err(|Problem { file, message, .. }| {
+        read(&self.file_of(lease_id)).map_err(|Problem { file, message, .. }| {
             let error = ErrorKind::Usage
                 .error(format!("cannot read the claim {}: {message}", self.claims().join(file).display()));
             error.hint("repair that file, or remove it and delete its machine yourself")
@@ -136,17 +182,19 @@ impl Leases {
         (claims, problems)
     }
 
-    /// The claim with this id or slug. Among several with one slug, the one of `checkout` is meant.
+    /// The claim with this id, slug or machine, or the tombstone with this id. Among several with one slug, the one of `checkout` is meant.
     pub fn find(&self, name: &str, provider: Option<&str>, checkout: &Path) -> Result<Claim> {
         let is_offered = |claim: &Claim| provider.is_none_or(|provider| provider == claim.provider);
         if let Some(claim) =
-            id::is_lease_id(name).then(|| self.get(name)).transpose()?.flatten().filter(is_offered)
+            id::is_lease_id(name).then(|| self.read(name)).transpose()?.flatten().filter(is_offered)
         {
             return Ok(claim);
         }
         let (slug, mut found) = (id::slug(name), self.all().0);
         found.retain(|claim| {
-            is_offered(claim) && !slug.is_empty() && (id::slug(&claim.slug) == slug || claim.cloud_id == name)
+            let is_machine = claim.cloud_id.eq_ignore_ascii_case(name)
+                || (claim.is_managed() && claim.identity().name() == name);
+            is_offered(claim) && !slug.is_empty() && (id::slug(&claim.slug) == slug || is_machine)
         });
         if found.iter().any(|claim| claim.repo_root == checkout.to_string_lossy()) {
             found.retain(|claim| claim.repo_root == checkout.to_string_lossy());
@@ -171,7 +219,7 @@ impl Leases {
     ) -> Result<T> {
         let _guard = self.lock(lease_id, Lock::Guard)?;
         let before = self.read(lease_id)?;
-        let (mut claim, file) = (before.clone(), self.claims().join(format!("{lease_id}.json")));
+        let (mut claim, file) = (before.clone(), self.file_of(lease_id));
         let result = change(&mut claim)?;
         let Some(claim) = claim else {
             return before
@@ -179,28 +227,26 @@ impl Leases {
                 .map(|()| result)
                 .map_err(|it| self.failed(it));
         };
-        let text = serde_json::to_vec_pretty(&claim).expect("a claim is JSON");
-        let is_managed = claim.is_managed();
+        let (text, is_managed) = (encode(&claim), claim.is_managed());
         // What tells of a machine must outlast a power cut. A touch need not.
-        let facts = |claim: &Claim| (claim.cloud_id.clone(), claim.state().to_owned(), claim.release);
-        let must_last = is_managed && before.as_ref().map(facts) != Some(facts(&claim));
-        let write = || {
-            DirBuilder::new().recursive(true).mode(0o700).create(self.claims())?;
-            let mut draft = tempfile::NamedTempFile::new_in(self.claims())?;
-            draft.write_all(&text)?;
-            if must_last {
-                draft.as_file().sync_data()?;
-            }
-            draft.persist(&file)?;
-            if must_last { File::open(self.claims())?.sync_all() } else { Ok(()) }
+        let facts = |it: &Claim| {
+            let under_way = (it.settled_by, it.hold.is_some(), it.is_restarting, it.awaits_user);
+            (it.cloud_id.clone(), it.state().to_owned(), it.release, under_way)
         };
-        if before.is_none_or(|before| serde_json::to_vec_pretty(&before).is_ok_and(|old| old != text)) {
-            write().map_err(|cause| self.failed(cause))?;
+        let must_last = is_managed && before.as_ref().map(facts) != Some(facts(&claim));
+        if before.is_none_or(|before| encode(&before) != text) {
+            write_file(&file, &text, must_last).map_err(|cause| self.failed(cause))?;
         }
         if is_managed && !claim.is_tombstone() && claim.due_at().is_some() {
-            self.post_warden(lease_id)?;
+            self.post_warden(lease_id, &claim)?;
         }
         Ok(result)
+    }
+
+    /// Changes a claim that has not been released, and brings our copy up to date.
+    pub(crate) fn change(&self, claim: &mut Claim, change: impl FnOnce(&mut Claim)) -> Result<()> {
+        self.edit(&claim.lease_id, |stored| stored.refuse_released().map(|()| change(stored)))
+            .map(|it| *claim = it)
     }
 
     /// Changes a claim that must be there, and returns it.

@@ -30,9 +30,10 @@ impl Leases {
     }
 
     /// Called under the claim's guard, as is a warden's decision to leave, so neither misses the other.
-    pub(crate) fn post_warden(&self, lease_id: &str) -> Result<()> {
+    pub(crate) fn post_warden(&self, lease_id: &str, claim: &Claim) -> Result<()> {
         let post = self.open(FOLDER, lease_id)?;
-        if post.try_lock().is_err() {
+        // For one that awaits its user, the file only has later commands warn.
+        if claim.awaits_user || post.try_lock().is_err() {
             return Ok(());
         }
         // Where no process can stay behind, the file waits for a command that can leave one.
@@ -51,8 +52,9 @@ impl Leases {
     pub fn rouse_wardens(&self) -> Vec<Claim> {
         let rouse = |lease_id: String| {
             let _guard = self.lock(&lease_id, Lock::Guard).ok()?;
-            self.post_warden(&lease_id).ok()?;
-            self.get(&lease_id).ok()?.filter(|claim| !claim.release_error.is_empty())
+            let claim = self.get(&lease_id).ok().flatten().unwrap_or_default();
+            self.post_warden(&lease_id, &claim).ok()?;
+            Some(claim).filter(|claim| !claim.release_error.is_empty())
         };
         self.watched().into_iter().filter_map(rouse).collect()
     }
@@ -68,6 +70,9 @@ impl Leases {
                 _ = fs::remove_file(self.folders.state.join(FOLDER).join(lease_id));
                 return Ok(());
             };
+            if claim.awaits_user {
+                return Ok(());
+            }
             drop(guard);
             if let Ok(left) = due.duration_since(SystemTime::now()) {
                 thread::sleep(left.min(LONGEST_NAP));
@@ -79,9 +84,12 @@ impl Leases {
                 // Whoever marked it is still at work, or has only just failed.
                 if claim.state() == RELEASED || failing_since.is_some() {
                     thread::sleep(pause);
-                    pause = (pause * 2).min(LONGEST_PAUSE);
+                    let pace =
+                        self.provider(&claim, None).ok().flatten().and_then(|provider| provider.pace());
+                    pause =
+                        (pause * 2).min(LONGEST_PAUSE).max(pace.map_or(Duration::ZERO, |pace| pace.interval));
                 }
-                if let Err(error) = self.collect(lease_id, None) {
+                if let Err(error) = self.release_if_due(lease_id) {
                     self.note_failure(lease_id, &error);
                     if failing_since.get_or_insert_with(Instant::now).elapsed() > PERSEVERANCE {
                         return Ok(());

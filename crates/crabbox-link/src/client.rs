@@ -161,7 +161,7 @@ impl Client {
     }
 }
 
-/// Holds a folder for each checkout and address that the lease has been used with.
+/// Holds a folder for each checkout, root and standing host that the lease has been used with.
 pub fn cache_folder(cache: &Path, lease_id: &str) -> PathBuf {
     cache.join("sync").join(lease_id)
 }
@@ -176,7 +176,7 @@ fn hang_up(folder: &Path) -> io::Result<()> {
     frame::write(UnixStream::connect(socket(folder)?)?, &"none")
 }
 
-fn folders_of(cache: &Path, lease_id: &str) -> impl Iterator<Item = PathBuf> {
+pub(crate) fn folders_of(cache: &Path, lease_id: &str) -> impl Iterator<Item = PathBuf> {
     fs::read_dir(cache_folder(cache, lease_id)).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
@@ -184,12 +184,14 @@ pub fn is_linked(cache: &Path, lease_id: &str) -> bool {
     folders_of(cache, lease_id).any(|folder| socket(&folder).and_then(UnixStream::connect).is_ok())
 }
 
+pub(crate) fn dismiss_one(folder: &Path) {
+    _ = hang_up(folder);
+    _ = socket(folder).map(fs::remove_file);
+}
+
 /// Ends a lease's links, and drops what they knew if its machine goes too.
 pub fn dismiss(cache: &Path, lease_id: &str, is_machine_gone: bool) {
-    for folder in folders_of(cache, lease_id) {
-        _ = hang_up(&folder);
-        _ = socket(&folder).map(fs::remove_file);
-    }
+    folders_of(cache, lease_id).for_each(|folder| dismiss_one(&folder));
     if is_machine_gone {
         _ = fs::remove_dir_all(cache_folder(cache, lease_id));
     }

@@ -113,6 +113,11 @@ impl Launch {
         Ok(Self { connection, helpers, mark, first_request })
     }
 
+    /// The names under which the runner may keep the helper.
+    pub fn digests(&self) -> Vec<String> {
+        self.helpers.iter().map(|helper| id::fingerprint(&[&helper.program])).collect()
+    }
+
     /// Returns the connection on which the first request will be answered, and whether it is to a helper.
     pub fn finish(self, place: &Place, notify: &dyn Fn(Notice)) -> Result<(Connection, bool)> {
         let Self { mut connection, helpers, mark, first_request } = self;

@@ -8,6 +8,7 @@
 //! its place and drives the runner's shell.
 
 mod access;
+mod archive;
 mod client;
 mod connection;
 mod follow;
@@ -22,11 +23,12 @@ mod session;
 mod ssh;
 mod transport;
 
+pub use archive::{Site, keep_notes};
 pub use client::{Client, Outcome, cache_folder, dismiss, is_linked};
 pub use follow::{Controller, Following, Happening};
 pub use gather::{Found, MOST_GATHERED_BYTES, Wanted, starting_line};
 pub use job::{Job, Notice, ROOT_VARIABLE, Sync, Synced, Task};
 pub use launch::Place;
 pub use server::{LINK_ARGUMENT, close_inherited_files, serve};
-pub use ssh::{Ssh, SshTarget};
+pub use ssh::{CHANGED_HOST_KEY, Ssh, SshTarget};
 pub use transport::{Address, Container, Transport};

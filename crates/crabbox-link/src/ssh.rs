@@ -1,6 +1,7 @@
 //! The system `ssh`, with the user's own configuration underneath our few requirements.
 
 use std::fs;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -11,6 +12,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::transport::socket_folder;
 
+/// What ssh says of a host key that is not the one it knows.
+pub const CHANGED_HOST_KEY: &str = "HOST IDENTIFICATION HAS CHANGED";
 /// What would prompt, hang, or put something else on our stream is turned off.
 const REQUIRED: [&str; 13] = [
     "BatchMode=yes",
@@ -70,7 +73,7 @@ impl Ssh {
         let known_hosts = Path::new(&target.known_hosts);
         known_hosts
             .parent()
-            .map_or(Ok(()), fs::create_dir_all)
+            .map_or(Ok(()), |folder| fs::DirBuilder::new().recursive(true).mode(0o700).create(folder))
             .context(ErrorKind::Other, || format!("create the folder of {}", known_hosts.display()))?;
         // ssh adds a new key to the first file. It prints the user's unquoted, so a space may be part of one.
         let theirs = if target.is_disposable { "" } else { own("userknownhostsfile") };
@@ -137,7 +140,7 @@ impl Ssh {
     }
 
     pub(crate) fn hint(&self, reason: &str) -> String {
-        if reason.contains("HOST IDENTIFICATION HAS CHANGED") {
+        if reason.contains(CHANGED_HOST_KEY) {
             "if the host was rebuilt, remove the offending key that ssh names, with `ssh-keygen -R`".into()
         } else {
             format!("`ssh {}` must log in without a prompt; check the host, user, port and key", self.login)

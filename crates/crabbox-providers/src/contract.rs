@@ -3,13 +3,19 @@
 use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use crabbox_core::labels::Labels;
 use crabbox_core::money::Micros;
 use crabbox_core::settings::{Setting, Settings};
-use crabbox_core::{Result, id};
-use crabbox_link::Address;
+use crabbox_core::{ErrorKind, Result, id};
+use crabbox_link::{Address, Notice};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::images::{Images, Native};
+use crate::sizes::{Size, Sizing};
 
 pub struct Adapter {
     pub name: &'static str,
@@ -28,6 +34,32 @@ pub struct Adapter {
     /// Giving this setting on the command line or in the environment selects the adapter.
     pub(crate) implied_by: Option<&'static Setting>,
     pub kind: Kind,
+    pub rules: Rules,
+}
+
+/// What the lease engine must do differently for an adapter.
+pub struct Rules {
+    /// Its mutations go by name and may not be repeated. Each is noted first, follows a look, and is sent once.
+    pub sends_once: bool,
+    pub longest_name: Option<usize>,
+    /// If set, `cleanup` takes machines that are down, and the others only this long after their idle timeout.
+    pub cleanup_grace: Option<Duration>,
+    pub sizing: Option<&'static Sizing>,
+    /// Another adapter's settings that it reads too.
+    pub(crate) borrowed: &'static [&'static Setting],
+    /// The settings that make a new machine from a native checkpoint.
+    pub fork: fn(&Native) -> Vec<(&'static Setting, String)>,
+}
+
+impl Rules {
+    pub(crate) const USUAL: Self = Self {
+        sends_once: false,
+        longest_name: None,
+        cleanup_grace: None,
+        sizing: None,
+        borrowed: &[],
+        fork: |_| Vec::new(),
+    };
 }
 
 pub enum Kind {
@@ -50,6 +82,9 @@ pub enum Feature {
     Sizes,
     /// `--arch` and `--os` do.
     Platforms,
+    PauseResume,
+    /// It makes native checkpoints.
+    ProviderSnapshot,
 }
 
 /// Where this user's files are.
@@ -75,6 +110,25 @@ pub struct Request<'a> {
     pub checkout: &'a Path,
     /// The adapter's variables as a claim has them, in place of this process's.
     pub variables: Option<&'a BTreeMap<String, String>>,
+    pub caller: &'a Caller,
+}
+
+/// The command on whose behalf a provider is asked.
+#[derive(Clone, Default)]
+pub struct Caller {
+    pub listener: Option<Arc<dyn Fn(Notice) + Send + Sync>>,
+    /// When it gives up on a provider that asks for patience.
+    pub deadline: Option<Instant>,
+    /// The checkout whose config files it has read.
+    pub checkout: Option<PathBuf>,
+}
+
+impl Caller {
+    pub fn notify(&self, notice: Notice) {
+        if let Some(listener) = &self.listener {
+            listener(notice);
+        }
+    }
 }
 
 pub struct Standing {
@@ -114,11 +168,16 @@ pub struct Identity {
     pub labels: Labels,
     /// At a create, the key to let in, if the provider takes one.
     pub public_key: String,
+    /// For a fixed lease, what `Provider::attempt` gave. Any other machine is refused.
+    pub attempt: Option<Value>,
 }
 
 impl Identity {
     pub fn name(&self) -> String {
-        id::resource_name(&self.lease_id, &self.slug)
+        match self.labels.get(&format!("{}_name", self.labels.get("provider"))) {
+            "" => id::resource_name(&self.lease_id, &self.slug),
+            name => name.into(),
+        }
     }
 }
 
@@ -131,6 +190,37 @@ pub struct Machine {
     pub labels: Labels,
     /// If the provider has told it already.
     pub endpoint: Option<Endpoint>,
+    pub power: Power,
+    /// What the provider says is wrong with it.
+    pub diagnostic: String,
+    /// Whatever else the provider tells, for `inspect`.
+    pub metadata: Value,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Power {
+    Starting,
+    #[default]
+    Running,
+    Stopping,
+    /// It keeps its address, and may go on costing.
+    Stopped,
+    Suspending,
+    /// Only its disk is left.
+    Suspended,
+    Deleting,
+    Failed,
+    Unknown,
+}
+
+/// For a provider whose machines take a while to start, and can be stopped.
+#[derive(Clone, Copy)]
+pub struct Pace {
+    /// How long any one change of state may take.
+    pub timeout: Duration,
+    pub interval: Duration,
+    /// Whether releasing a lease suspends its machine, in place of deleting it.
+    pub suspends: bool,
 }
 
 pub trait Provider: Send + Sync {
@@ -140,7 +230,8 @@ pub trait Provider: Send + Sync {
     /// and `NoCapacity` if another type is worth a try.
     fn create(&self, lease: &Identity) -> Result<Machine>;
     fn list(&self) -> Result<Vec<Machine>>;
-    fn endpoint(&self, lease: &Identity) -> Result<Endpoint>;
+    /// How to log in to a machine that is running. It may fetch a key.
+    fn endpoint(&self, lease: &Identity, machine: &Machine) -> Result<Endpoint>;
     /// Deletes the machine with the lease's cloud id, and no other.
     fn delete(&self, lease: &Identity) -> Result<()>;
     /// Says in a line that it works, or fails with what is missing.
@@ -167,6 +258,45 @@ pub trait Provider: Send + Sync {
         Ok(())
     }
 
+    /// The machine that a user means by the provider's own name or id for it.
+    fn named(&self, _name: &str) -> Result<Option<Machine>> {
+        Ok(None)
+    }
+
+    /// Reads a machine that is known to be there, as cheaply as may be.
+    fn poll(&self, lease: &Identity) -> Result<Machine> {
+        let gone = || ErrorKind::NotFound.error(format!("the machine of lease {} is gone", lease.lease_id));
+        self.find(lease)?.ok_or_else(gone)
+    }
+
+    fn pace(&self) -> Option<Pace> {
+        None
+    }
+
+    /// Asks for a machine to be running, stopped or suspended, and does not wait.
+    fn switch(&self, _lease: &Identity, _wanted: Power) -> Result<()> {
+        Err(ErrorKind::Usage.error("this provider cannot stop or start a machine"))
+    }
+
+    /// Exactly what a create of this type would ask for, beside the name.
+    fn attempt(&self, _server_type: &str) -> Value {
+        Value::Null
+    }
+
+    /// Names the account that it is logged in to, where `scope` cannot.
+    fn account(&self) -> Result<Option<String>> {
+        Ok(None)
+    }
+
+    /// Its catalogue as it is now.
+    fn sizes(&self) -> Result<Vec<Size>> {
+        Ok(Vec::new())
+    }
+
+    fn images(&self) -> Option<&dyn Images> {
+        None
+    }
+
     fn touch(&self, _lease: &Identity) -> Result<()> {
         Ok(())
     }
@@ -181,6 +311,7 @@ pub trait Provider: Send + Sync {
         BTreeMap::new()
     }
 
+    /// Asked just before a create, so it may refuse a type that is not on offer.
     fn hourly_price(&self, _server_type: &str) -> Result<Option<Micros>> {
         Ok(None)
     }

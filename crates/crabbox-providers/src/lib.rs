@@ -3,9 +3,12 @@
 mod container;
 mod contract;
 mod external;
+mod images;
 mod local;
 mod machine;
+mod machine0;
 mod program;
+mod sizes;
 mod ssh;
 
 use std::fmt::Display;
@@ -15,13 +18,16 @@ use crabbox_core::settings::{Setting, Settings, Shape, Source};
 use crabbox_core::{Error, ErrorKind, Result};
 
 pub use self::contract::{
-    Adapter, Endpoint, Feature, Folders, Identity, Kind, Machine, Provider, Request, Standing,
+    Adapter, Caller, Endpoint, Feature, Folders, Identity, Kind, Machine, Pace, Power, Provider, Request,
+    Standing,
 };
-pub use self::machine::{SHAPE, TARGET, TYPE};
+pub use self::images::{Images, Native, Presence, Progress, Saving};
+pub use self::machine::{CLASS, SHAPE, TARGET, TYPE, asked_type};
 pub use self::program::CREATE_TIMEOUT;
+pub use self::sizes::{Class, Size, Sizing};
 
-pub static ADAPTERS: [&Adapter; 4] =
-    [&local::ADAPTER, &ssh::ADAPTER, &container::ADAPTER, &external::ADAPTER];
+pub static ADAPTERS: [&Adapter; 5] =
+    [&local::ADAPTER, &ssh::ADAPTER, &container::ADAPTER, &external::ADAPTER, &machine0::ADAPTER];
 
 pub static PROVIDER: Setting = Setting::new("provider", Shape::Text, "Where to run; see `crabbox providers`")
     .alias("broker.provider")
@@ -35,7 +41,7 @@ static WORK_ROOT: Setting =
 impl Adapter {
     /// Its own, and the shared ones that it reads.
     pub fn all_settings(&self) -> impl Iterator<Item = &'static Setting> {
-        self.settings.iter().copied().chain([&WORK_ROOT]).chain(SHAPE)
+        self.settings.iter().chain(self.rules.borrowed).copied().chain([&WORK_ROOT]).chain(SHAPE)
     }
 
     /// Whether the repository chooses the image, whose programs then see whatever a run is given.
@@ -81,6 +87,11 @@ pub fn select(settings: &Settings) -> Result<(&'static Adapter, bool)> {
         matches!(source, Some(Source::Flag(_) | Source::Variable(_)))
     };
     Ok(ADAPTERS.into_iter().find(is_implied).map_or((&local::ADAPTER, false), |adapter| (adapter, true)))
+}
+
+/// YAML or JSON gives a bare `22` or `true` a type, and here it is text.
+fn text_of(value: &serde_json::Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), String::from)
 }
 
 fn port(text: &str) -> Result<u16> {

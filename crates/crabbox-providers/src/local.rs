@@ -4,7 +4,7 @@ use crabbox_core::settings::{Setting, Shape};
 use crabbox_core::{ErrorKind, Result};
 use crabbox_link::Address;
 
-use crate::contract::{Adapter, Endpoint, Feature, Kind, Request, Standing};
+use crate::contract::{Adapter, Endpoint, Feature, Kind, Request, Rules, Standing};
 
 pub static WORK_ROOT: Setting = Setting::new(
     "local.workRoot",
@@ -26,6 +26,7 @@ pub static ADAPTER: Adapter = Adapter {
     claim_fields: &[],
     implied_by: None,
     kind: Kind::Standing(resolve),
+    rules: Rules::USUAL,
 };
 
 fn resolve(request: &Request) -> Result<Standing> {

@@ -4,7 +4,7 @@ use crabbox_core::settings::{Setting, Shape};
 use crabbox_core::{ErrorKind, Result, id};
 use crabbox_link::{Address, SshTarget};
 
-use crate::contract::{Adapter, Endpoint, Feature, Kind, Request, Standing};
+use crate::contract::{Adapter, Endpoint, Feature, Kind, Request, Rules, Standing};
 
 const fn text(key: &'static str, variable: &'static str, help: &'static str) -> Setting {
     Setting::new(key, Shape::Text, help).variable(variable)
@@ -35,8 +35,9 @@ static FALLBACK_PORTS: Setting =
     Setting::new("ssh.fallbackPorts", Shape::List, "The ports to try if that one does not answer")
         .variable("CRABBOX_SSH_FALLBACK_PORTS")
         .clearable();
-static SSH_KEY: Setting =
-    text("ssh.key", "CRABBOX_SSH_KEY", "The private key to log in with").needs_trust(|_| true);
+pub(crate) static SSH_KEY: Setting = text("ssh.key", "CRABBOX_SSH_KEY", "The private key to log in with")
+    .flag("ssh-key")
+    .needs_trust(|_| true);
 
 pub static ADAPTER: Adapter = Adapter {
     name: "ssh",
@@ -55,6 +56,7 @@ pub static ADAPTER: Adapter = Adapter {
     settings: &[&HOST, &USER, &PORT, &WORK_ROOT, &ID, &NAME, &SSH_USER, &SSH_PORT, &FALLBACK_PORTS, &SSH_KEY],
     implied_by: Some(&HOST),
     kind: Kind::Standing(resolve),
+    rules: Rules::USUAL,
 };
 
 fn resolve(request: &Request) -> Result<Standing> {

@@ -5,6 +5,7 @@ pub mod folder;
 mod forward;
 pub mod frame;
 pub mod git;
+mod gzip;
 pub mod ledger;
 mod lock;
 pub mod parallel;

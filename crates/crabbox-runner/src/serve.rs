@@ -22,7 +22,7 @@ use crate::stamp::Metadata;
 use crate::watch::ALWAYS_AUDITED;
 use crate::wire::{self, Open, Reply, Request, Streams};
 use crate::workspace::Workspace;
-use crate::{locked, strays};
+use crate::{gzip, locked, strays};
 
 const LOCK_POLL: Duration = Duration::from_millis(10);
 
@@ -47,8 +47,15 @@ struct Server {
 }
 
 pub fn serve() -> ExitCode {
-    if std::env::args_os().nth(1).is_some_and(|argument| argument == run::SUPERVISE) {
-        return run::supervise().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    let alone = match std::env::args_os().nth(1).unwrap_or_default().to_str() {
+        Some(run::SUPERVISE) => Some(run::supervise()),
+        Some(name @ ("gzip" | "gunzip")) => Some(
+            gzip::filter(name == "gunzip").inspect_err(|cause| _ = writeln!(io::stderr(), "{name}: {cause}")),
+        ),
+        _ => None,
+    };
+    if let Some(outcome) = alone {
+        return outcome.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
     }
     let Ok(mut server) = Server::start() else { return ExitCode::FAILURE };
     let Err(error) = server.serve();

@@ -9,10 +9,10 @@ use std::path::Path;
 use bstr::{BStr, BString, ByteSlice};
 
 use crate::folder::{Access, Cursor};
-use crate::parallel;
 use crate::stamp::{Metadata, Time};
 use crate::tree::{Entry, Kind, Tree, ancestors, split_name};
 use crate::watch::{ALWAYS_AUDITED, Watcher};
+use crate::{git, parallel};
 
 #[derive(Default)]
 pub(crate) struct Surveyor {
@@ -137,7 +137,10 @@ fn verify(
         _ if trust_stamps && entry.stamp == Some(metadata.stamp()) => true,
         Kind::Index => trust_stamps && entry.stamp == Some(metadata.index_stamp()),
         Kind::Folder => metadata.kind() == Some(Kind::Folder),
-        Kind::Pack => trust_stamps && metadata.kind() == Some(Kind::File) && metadata.size == entry.size,
+        Kind::Pack => {
+            (metadata.kind(), metadata.size) == (Some(Kind::File), entry.size)
+                && (trust_stamps || git::has_right_checksum(cursor, path).unwrap_or(false))
+        }
         Kind::File | Kind::Link
             if (metadata.kind(), metadata.permissions(), metadata.size)
                 == (Some(entry.kind), entry.permissions, entry.size)

@@ -4,12 +4,16 @@
 
 mod cloud;
 mod listener;
+mod machine0;
 mod outcome;
 mod relay;
+mod smoke;
 mod snapshot;
 mod sshd;
 mod world;
 
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 use std::{env, thread};
@@ -17,8 +21,10 @@ use std::{env, thread};
 use rustix::process::{Pid, Signal, kill_process};
 
 pub use cloud::{Cloud, Vendor};
+pub use machine0::{Account, Fault, Machine0};
 pub use outcome::Outcome;
 pub use relay::Relay;
+pub use smoke::Smoke;
 pub use snapshot::{Node, snapshot};
 pub use sshd::{Sshd, generate_key};
 pub use world::{Runner, World};
@@ -29,6 +35,12 @@ pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
         assert!(Instant::now() < deadline, "gave up waiting until {what}");
         thread::sleep(Duration::from_millis(10));
     }
+}
+
+fn script(path: PathBuf, text: &str) -> PathBuf {
+    fs::write(&path, text).unwrap();
+    fs::set_permissions(&path, Permissions::from_mode(0o755)).unwrap();
+    path
 }
 
 /// The full path of an installed program.

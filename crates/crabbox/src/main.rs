@@ -15,7 +15,7 @@ use std::process::ExitCode;
 
 use args::lease::ClaimsAction;
 use args::{Cli, Command};
-use commands::lease::{access, end, list, status, warmup};
+use commands::lease::{access, end, list, prewarm, status, warmup};
 use crabbox_core::Result;
 use crabbox_leases::Leases;
 use project::Project;
@@ -35,7 +35,9 @@ fn main() -> ExitCode {
         return ExitCode::from(u8::from(!has_succeeded));
     }
     let ui = Ui::new();
-    ExitCode::from(dispatch(&ui).unwrap_or_else(|error| ui.error(&error)))
+    let status = dispatch(&ui).unwrap_or_else(|error| ui.error(&error));
+    ui.end_progress();
+    ExitCode::from(status)
 }
 
 fn dispatch(ui: &Ui) -> Result<u8> {
@@ -55,13 +57,20 @@ fn dispatch(ui: &Ui) -> Result<u8> {
         Command::Evidence(command) => return commands::evidence::act(command, ui),
         Command::Cancel(run) => commands::attach::cancel(&run, ui)?,
         Command::Warmup(arguments) => warmup::warmup(&arguments, &project()?, ui)?,
+        Command::Prewarm(arguments) => return prewarm::prewarm(&arguments, &flags, ui),
+        Command::Pause(lease) => end::pause(lease.get(), &project()?, ui)?,
+        Command::Resume(lease) => warmup::resume(lease.get(), &project()?, ui)?,
+        Command::Checkpoint { action: None } => args::show_help("checkpoint"),
+        Command::Checkpoint { action: Some(action) } => {
+            return commands::checkpoint::act(action, project()?, ui);
+        }
         Command::Stop(arguments) => return end::stop(&arguments, &Project::for_claims(&flags, ui)?, ui),
         Command::Cleanup { dry_run, json } => return end::cleanup(dry_run, json.is_wanted, &project()?, ui),
         Command::List(arguments) => return list::list(&arguments, &Project::for_claims(&flags, ui)?, ui),
         Command::Claims(ClaimsAction::List(json)) => {
             return list::claims(&Leases::new(&config::folders()?), json.is_wanted);
         }
-        Command::Status(arguments) => status::status(&arguments, &project()?, ui)?,
+        Command::Status(arguments) => status::status(&arguments, project()?, ui)?,
         Command::Inspect(arguments) => status::inspect(&arguments, &project()?, ui)?,
         Command::Heartbeat(arguments) => status::heartbeat(&arguments, &project()?, ui)?,
         Command::Ssh { lease, json } => access::ssh(&lease, json.is_wanted, &project()?, ui)?,
@@ -69,7 +78,7 @@ fn dispatch(ui: &Ui) -> Result<u8> {
         Command::Cp(arguments) => access::copy(&arguments, &project()?, ui)?,
         Command::Tunnel(arguments) => access::tunnel(&arguments, &project()?, ui)?,
         Command::Doctor(arguments) => return commands::doctor::doctor(&arguments, project(), ui),
-        Command::Providers { action, json } => commands::providers::providers(action, json)?,
+        Command::Providers { action, json } => commands::providers::providers(action, json, project)?,
         Command::SyncPlan(arguments) => commands::sync_plan::show(&arguments, &project()?)?,
         Command::Config { action } => commands::config::act(action, project, ui)?,
         Command::Completions { shell } => {

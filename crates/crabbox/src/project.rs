@@ -1,14 +1,17 @@
 //! The folder that Crabbox was started in: its checkout, its settings, and what syncs from it.
 
+use std::cell::Cell;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use bstr::BString;
 use crabbox_core::settings::{Settings, Source, Value};
 use crabbox_core::{Context, Error, ErrorKind, Result};
 use crabbox_leases::{Claim, Leases};
-use crabbox_providers::{Folders, Request};
+use crabbox_providers::{Caller, Folders, Request};
 use crabbox_sync::{Checkout, Limits, Rule, Rules, Scan, Size};
 
+use crate::commands::run::notices::Notices;
 use crate::config::{self, keys};
 use crate::go_flags::SettingFlags;
 use crate::recipe::pull_request::FreshCheckout;
@@ -24,6 +27,7 @@ pub struct Project {
     outside_git: Option<Error>,
     pub folders: Folders,
     pub settings: Settings,
+    pub caller: Caller,
 }
 
 pub fn current_folder() -> Result<PathBuf> {
@@ -46,12 +50,17 @@ impl Project {
 
     /// A mistake in a config file must not keep a machine running, and a claim knows its own settings.
     pub fn for_claims(flags: &SettingFlags, ui: &Ui) -> Result<Self> {
-        Self::with(ui, |folders, root| match config::load(folders, root, None, flags, ui) {
-            Err(error) if Leases::new(folders).all().0.iter().all(Claim::has_route) => {
-                config::load_without_files(folders, root, flags, ui).inspect(|_| ui.warn(error.cause))
-            }
-            loaded => loaded,
-        })
+        let has_files = Cell::new(true);
+        let mut project =
+            Self::with(ui, |folders, root| match config::load(folders, root, None, flags, ui) {
+                Err(error) if Leases::new(folders).all().0.iter().all(Claim::has_route) => {
+                    has_files.set(false);
+                    config::load_without_files(folders, root, flags, ui).inspect(|_| ui.warn(error.cause))
+                }
+                loaded => loaded,
+            })?;
+        project.caller.checkout.take_if(|_| !has_files.get());
+        Ok(project)
     }
 
     fn with(ui: &Ui, load: impl Fn(&Folders, &Path) -> Result<Settings>) -> Result<Self> {
@@ -65,7 +74,16 @@ impl Project {
         for claim in Leases::new(&folders).rouse_wardens() {
             ui.warn(format!("{} is not released yet: {}", claim.lease_id, claim.release_error));
         }
-        Ok(Self { current, root, pull_request: None, outside_git, folders, settings })
+        let caller = Caller { checkout: Some(root.clone()), ..Caller::default() };
+        let mut project = Self { current, root, pull_request: None, outside_git, folders, settings, caller };
+        project.report_to(ui, false);
+        Ok(project)
+    }
+
+    /// Has what providers and the lease engine say drawn.
+    pub fn report_to(&mut self, ui: &Ui, is_verbose: bool) {
+        let ui = ui.clone();
+        self.caller.listener = Some(Arc::new(move |notice| Notices::new(&ui, is_verbose).show(notice)));
     }
 
     pub fn sync_from(&mut self, checkout: FreshCheckout) {
@@ -80,11 +98,17 @@ impl Project {
     }
 
     pub fn request(&self) -> Request<'_> {
-        Request { settings: &self.settings, folders: &self.folders, checkout: &self.root, variables: None }
+        Request {
+            settings: &self.settings,
+            folders: &self.folders,
+            checkout: &self.root,
+            variables: None,
+            caller: &self.caller,
+        }
     }
 
     pub fn leases(&self) -> Leases {
-        Leases::new(&self.folders)
+        Leases::new(&self.folders).for_caller(self.caller.clone())
     }
 
     pub fn workspace_name(&self) -> BString {

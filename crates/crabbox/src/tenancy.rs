@@ -5,7 +5,6 @@ use std::fs;
 use crabbox_core::settings::{Settings, Source};
 use crabbox_core::{Context, Error, ErrorKind, Result, id};
 use crabbox_leases::{Claim, Held, Leases, Order, Release, Released};
-use crabbox_link::Notice;
 use crabbox_providers::{Kind, PROVIDER};
 use serde_json::json;
 
@@ -21,7 +20,6 @@ pub struct Occasion<'a> {
     pub project: &'a Project,
     pub ui: &'a Ui,
     pub stopper: &'a Stopper,
-    pub notify: &'a dyn Fn(Notice),
     /// Called before a machine is made.
     pub check: &'a dyn Fn() -> Result<()>,
     pub fixed_id: Option<&'a str>,
@@ -40,7 +38,7 @@ pub fn provider_filter(project: &Project) -> Result<Option<&'static str>> {
     is_flag.then(|| crabbox_providers::select(&project.settings).map(|(adapter, _)| adapter.name)).transpose()
 }
 
-/// The claim that a name means, or `None` for the standing machine that the settings give.
+/// The claim that a name means, which may be a draft, or `None` for the standing machine that the settings give.
 pub fn named(project: &Project, name: Option<&str>) -> Result<Option<Claim>> {
     let (leases, provider) = (project.leases(), provider_filter(project)?);
     let standing = || match crabbox_providers::select(&project.settings)?.0.kind {
@@ -49,8 +47,21 @@ pub fn named(project: &Project, name: Option<&str>) -> Result<Option<Claim>> {
     };
     if let Some(name) = name {
         return leases.find(name, provider, &project.root).map(Some).or_else(|error| {
-            let standing = standing().ok().flatten().filter(|_| error.kind == ErrorKind::NotFound);
-            standing.filter(|it| it.lease_id == name || it.slug == id::slug(name)).map(|_| None).ok_or(error)
+            let Some((adapter, _)) = crabbox_providers::select(&project.settings)
+                .ok()
+                .filter(|_| error.kind == ErrorKind::NotFound)
+            else {
+                return Err(error);
+            };
+            if let Some(claim) = leases.discover(name, adapter, &project.request())? {
+                return Ok(Some(claim));
+            }
+            standing()
+                .ok()
+                .flatten()
+                .filter(|it| it.lease_id == name || it.slug == id::slug(name))
+                .map(|_| None)
+                .ok_or(error)
         });
     }
     let mut own = leases.all().0;
@@ -103,7 +114,12 @@ impl<'a> Tenancy<'a> {
         let mut held = match (self.held.take(), claim) {
             (Some(held), _) => held,
             (None, Some(claim)) => {
-                claim.admit(&occasion.project.settings, &keys::CLASS)?;
+                for flag in claim.admit(settings)? {
+                    occasion
+                        .ui
+                        .warn(format!("{flag} only chooses a new machine, so {} stays as it is", claim.slug));
+                }
+                let claim = self.leases.adopt(claim, self.terms.reclaim, settings)?;
                 let held = self.leases.resume(&claim, &occasion.project.request(), self.terms.reclaim)?;
                 if self.stops(false, false) {
                     self.set_release(&claim.lease_id, Some(Release::AfterUse))?;
@@ -127,7 +143,7 @@ impl<'a> Tenancy<'a> {
     }
 
     fn acquire(&self, occasion: &Occasion) -> Result<Held> {
-        let Occasion { project, ui, notify, check, fixed_id, .. } = *occasion;
+        let Occasion { project, ui, check, fixed_id, .. } = *occasion;
         let (settings, (adapter, was_chosen)) =
             (&project.settings, crabbox_providers::select(&project.settings)?);
         if !was_chosen {
@@ -149,12 +165,10 @@ impl<'a> Tenancy<'a> {
             idle_timeout: settings.duration(&keys::IDLE_TIMEOUT),
             ready_timeout: settings.duration(&keys::READY_TIMEOUT),
             profile: profile_name(settings),
-            class: settings.text(&keys::CLASS)?.unwrap_or_default(),
-            class_is_flag: matches!(settings.source(&keys::CLASS), Some(Source::Flag(_))),
+            keeps_failure: self.terms.keep && !self.terms.is_keep_implied,
             reclaim: self.terms.reclaim,
             check,
             announce: &|lease_id| self.release_on_exit(lease_id, occasion),
-            notify,
             tell: &|line| ui.line(line),
         })
     }
@@ -175,6 +189,7 @@ impl<'a> Tenancy<'a> {
                 Some(Ok(Released::Pending)) => {
                     ui.line(format!("{lease_id} is still being made, and will be released then"))
                 }
+                Some(Ok(Released::Suspended)) => ui.line(format!("suspended lease={lease_id}")),
                 Some(Err(error)) => ui.line(error),
                 None => {}
             }
@@ -220,7 +235,11 @@ impl<'a> Tenancy<'a> {
             return None;
         }
         ui.progress(format!("releasing {slug}"));
-        let released = self.leases.release(&lease_id, Some(settings)).map(drop);
+        let released = self.leases.release(&lease_id, Some(settings)).map(|released| {
+            if matches!(released, Released::Suspended) {
+                ui.line(format!("suspended lease={lease_id} slug={slug}; its disk is kept, and billed"));
+            }
+        });
         ui.end_progress();
         let policy = self.terms.stop_after.map_or("auto".into(), |when| format!("{when:?}").to_lowercase());
         let failure = released

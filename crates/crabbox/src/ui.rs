@@ -25,6 +25,7 @@ pub struct Ui {
     /// Whether the command's output left the line that standard error shows unfinished.
     is_mid_line: Arc<AtomicBool>,
     shows_stdout: bool,
+    is_muted: bool,
 }
 
 /// Unbuffered, and patient with a descriptor that another process made non-blocking.
@@ -70,7 +71,13 @@ impl Ui {
             progress: Arc::default(),
             is_mid_line: Arc::default(),
             shows_stdout: file(stdout()) == file(stderr()),
+            is_muted: false,
         }
+    }
+
+    /// One that gives no warnings, for work that has given them before.
+    pub fn muted(&self) -> Self {
+        Self { is_muted: true, ..self.clone() }
     }
 
     pub fn line(&self, text: impl Display) {
@@ -84,7 +91,9 @@ impl Ui {
     }
 
     pub fn warn(&self, text: impl Display) {
-        self.line(format!("warning: {text}"));
+        if !self.is_muted {
+            self.line(format!("warning: {text}"));
+        }
     }
 
     /// Prints the final error, and returns the exit status for it.

@@ -23,7 +23,10 @@ impl Control {
         let output = connection.output.try_clone().context(ErrorKind::Other, || "share the connection")?;
         let mut control = Self { connection, reader: BufReader::new(output), mark: new_mark() };
         let call = shell::call("control", [control.mark.as_bytes(), name]);
-        control.tell(&[END_RUN_SCRIPT.as_bytes(), include_bytes!("control.sh"), &call].concat());
+        control.tell(
+            &[END_RUN_SCRIPT.as_bytes(), include_bytes!("../lock.sh"), include_bytes!("control.sh"), &call]
+                .concat(),
+        );
         let mut was_queued = false;
         while control.answer()?.1 == "queued" {
             if !std::mem::replace(&mut was_queued, true) {

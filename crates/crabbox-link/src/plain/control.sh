@@ -1,13 +1,7 @@
 # shellcheck shell=sh disable=SC2016,SC2329
 # Plain mode's control session. It holds the workspace's lock, and runs each line that the laptop sends.
 
-is_folder() { [ -d "$1" ] && [ ! -L "$1" ]; }
 unlock_folder() { { [ -r "$1" ] && [ -w "$1" ] && [ -x "$1" ]; } || chmod u+rwx "$1"; }
-
-erase() {
-  [ -e "$1" ] || [ -L "$1" ] || return 0
-  rm -rf "$1" 2>/dev/null || { is_folder "$1" && chmod -R u+rwx "$1"; rm -rf "$1"; }
-}
 
 # Whether only real folders lead to this one, which starts with a dot.
 is_reachable() {
@@ -19,16 +13,6 @@ is_reachable() {
     way=$way/$step rest=${rest#"$step"}
   done
   return 1
-}
-
-# try_lock: the helper's own kind of lock where a tool can take it, and else a link to our process id.
-try_lock() {
-  if command -v flock >/dev/null; then flock -n 9
-  elif command -v perl >/dev/null; then perl -e 'open(LOCK, ">>&=9"); exit !flock(LOCK, 6)'
-  else
-    holder=$(readlink "$state/holder") && ! kill -0 "$holder" && rm -f "$state/holder"
-    ln -s $$ "$state/holder"
-  fi 2>/dev/null
 }
 
 end_marked_run() {

@@ -14,7 +14,7 @@ use super::reply::{Described, Login, endpoint_of};
 use super::template::{Values, uses_env};
 use super::{Setup, text_of};
 use crate::contract::{Endpoint, Identity, Machine, Provider};
-use crate::program::{CALL_TIMEOUT, CREATE_TIMEOUT, Call};
+use crate::program::{CREATE_TIMEOUT, Call};
 
 const RESOURCE_NAME: &str = "externalResourceName";
 
@@ -109,7 +109,7 @@ fn parse<T: DeserializeOwned>(output: &[u8], kind: ErrorKind) -> Result<T> {
 
 impl Commands {
     fn values(&self, lease: &Identity) -> Result<Values> {
-        let Identity { lease_id, slug, cloud_id, labels, public_key } = lease;
+        let Identity { lease_id, slug, cloud_id, labels, public_key, .. } = lease;
         let mut values = Values {
             known: json!({
                 "leaseId": lease_id, "leaseIdSlug": id::slug(lease_id), "slug": slug, "name": lease.name(), "id": lease_id,
@@ -139,7 +139,7 @@ impl Commands {
             for (name, value) in &operation.env {
                 command.env(name, values.fill(&value.0, None)?);
             }
-            Ok(Call { command, input: Vec::new(), timeout: CALL_TIMEOUT, speaks: true })
+            Ok(Call { speaks: true, ..Call::of(command) })
         };
         operation.steps.iter().chain([&operation.argv]).filter(|words| !words.is_empty()).map(call).collect()
     }
@@ -268,7 +268,7 @@ impl Provider for Commands {
         }
     }
 
-    fn endpoint(&self, lease: &Identity) -> Result<Endpoint> {
+    fn endpoint(&self, lease: &Identity, _: &Machine) -> Result<Endpoint> {
         let (values, absent) = (self.values(lease)?, Operation::default());
         let resolve = self.lifecycle.resolve.as_ref().unwrap_or(&absent);
         let mut templated = self.described(lease, &values)?;

@@ -15,7 +15,8 @@ use crabbox_core::{Context, ErrorKind, Result, id};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::contract::{Adapter, Feature, Folders, Kind, Provider, Request};
+use crate::contract::{Adapter, Feature, Folders, Kind, Provider, Request, Rules};
+use crate::text_of;
 
 /// Each of these can start a program or choose a host.
 const fn guarded(key: &'static str, shape: Shape, help: &'static str) -> Setting {
@@ -77,6 +78,7 @@ pub static ADAPTER: Adapter = Adapter {
     claim_fields: &[],
     implied_by: None,
     kind: Kind::Managed(open),
+    rules: Rules::USUAL,
 };
 
 /// What both forms go by.
@@ -107,11 +109,6 @@ fn prices(request: &Request) -> Result<BTreeMap<String, Micros>> {
         .map(read)
         .collect::<Result<_, _>>()
         .context(ErrorKind::Usage, || "read external.prices")
-}
-
-/// YAML gives a bare `22` or `true` a type, and here it is text.
-fn text_of(value: &Value) -> String {
-    value.as_str().map_or_else(|| value.to_string(), String::from)
 }
 
 fn open(request: &Request) -> Result<Box<dyn Provider>> {

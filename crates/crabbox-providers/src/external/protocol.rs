@@ -57,7 +57,8 @@ impl Program {
         command.args(&self.arguments);
         let timeout = if operation == "acquire" { CREATE_TIMEOUT } else { CALL_TIMEOUT };
         let answer =
-            Call { command, input: format!("{request}\n").into(), timeout, speaks: true }.answer()?;
+            Call { input: format!("{request}\n").into(), timeout, speaks: true, ..Call::of(command) }
+                .answer()?;
         let reply = serde_json::from_slice::<Reply>(&answer.stdout);
         if let Some(reply) = reply.as_ref().ok().filter(|reply| !reply.error.is_empty()) {
             let kind =
@@ -105,7 +106,7 @@ impl Provider for Program {
         }
     }
 
-    fn endpoint(&self, lease: &Identity) -> Result<Endpoint> {
+    fn endpoint(&self, lease: &Identity, _: &Machine) -> Result<Endpoint> {
         let request =
             json!({ "id": lease.lease_id, "desired": desired(lease), "repo": self.setup.repository() });
         endpoint_of(self.lease("resolve", lease, request)?)

@@ -80,7 +80,7 @@ impl Described {
             named.into_iter().filter(|(_, value)| !value.is_empty()).map(|(key, value)| (key.into(), value)),
         );
         let cloud_id = if cloud_id.is_empty() { name.clone() } else { cloud_id };
-        Machine { cloud_id, name, status, server_type, labels, endpoint: None }
+        Machine { cloud_id, name, status, server_type, labels, ..Machine::default() }
     }
 }
 

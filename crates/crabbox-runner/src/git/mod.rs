@@ -8,6 +8,7 @@ mod records;
 
 pub(crate) use files::{GitFiles, SEALING};
 pub use index::{IndexEntry, IndexRecipe, git_mode};
+pub(crate) use pack::has_right_checksum;
 pub use pack::{PackWriter, pack_paths, zlib_stored};
 pub use records::{Mapped, Record, Records, map};
 

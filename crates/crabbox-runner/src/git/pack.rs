@@ -172,3 +172,15 @@ fn pack_index(mut objects: Vec<(Digest, u32, u64)>, pack_checksum: &[u8]) -> Vec
     index.extend(Sha1::digest(&index));
     index
 }
+
+/// Whether a pack or its index ends with the SHA-1 of all before. A crash or a copy then lost nothing of it.
+pub(crate) fn has_right_checksum(cursor: &mut Cursor, path: &[u8]) -> io::Result<bool> {
+    let (metadata, mut content) = cursor.open(path)?;
+    let (mut sum, mut last) = (Sha1::new(), Vec::new());
+    cursor.read(&mut content, metadata.size.saturating_sub(20), |piece| {
+        sum.update(piece);
+        io::Result::Ok(())
+    })?;
+    cursor.read(&mut content, 20, |piece| last.write_all(piece))?;
+    Ok(sum.finalize()[..] == last)
+}

@@ -1,15 +1,14 @@
 //! A world whose provider makes machines, with a saboteur between Crabbox and it.
 
-use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::fs;
+use std::path::Path;
 use std::process::Command;
 use std::sync::OnceLock;
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::{Outcome, Runner, Sshd, World, installed, processes, signal};
+use crate::{Machine0, Outcome, Runner, Sshd, World, installed, processes, script, signal};
 
 const IMAGE: &str = "localhost/crabbox-test:1";
 /// Hosts differ in their limits and cgroups. These settings work on the strictest.
@@ -24,19 +23,17 @@ pub enum Vendor {
     Protocol,
     /// A stand-in for a vendor's CLI, likewise.
     Declared,
+    /// A stand-in for Machine0's CLI, with an sshd for each machine.
+    Machine0,
 }
 
 pub struct Cloud {
+    /// First, so that its guests stop before their files go.
+    machine0: Option<Machine0>,
     pub world: World,
     pub vendor: Vendor,
     /// The user's config, as it was last written.
     pub config: Value,
-}
-
-fn script(path: PathBuf, text: &str) -> PathBuf {
-    fs::write(&path, text).unwrap();
-    fs::set_permissions(&path, Permissions::from_mode(0o755)).unwrap();
-    path
 }
 
 /// Busybox alone, so that no registry is needed.
@@ -51,7 +48,8 @@ fn ensure_image() {
 }
 
 impl Cloud {
-    pub const VENDORS: [Vendor; 3] = [Vendor::Container, Vendor::Protocol, Vendor::Declared];
+    pub const VENDORS: [Vendor; 4] =
+        [Vendor::Container, Vendor::Protocol, Vendor::Declared, Vendor::Machine0];
 
     pub fn new(program: impl AsRef<Path>, vendor: Vendor) -> Self {
         let mut world =
@@ -77,6 +75,13 @@ impl Cloud {
                 );
                 json!({ "provider": "docker", "localContainer": { "runtime": runtime, "image": IMAGE, "network": "none" } })
             }
+            Vendor::Machine0 => {
+                let cli = script(
+                    root.join("cli"),
+                    &format!("#!/bin/sh\nexec {saboteur:?} {root:?} machine0 \"$@\"\n"),
+                );
+                json!({ "provider": "machine0", "machine0": { "cliPath": cli, "size": "large", "workRoot": "crabbox", "pollInterval": "30ms" } })
+            }
             Vendor::Protocol => {
                 let example =
                     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../examples/external/one-host.sh");
@@ -97,10 +102,19 @@ impl Cloud {
             }
         };
         // It marks this world's machines among those of the tests that run beside it.
-        let mut cloud = Self { world, vendor, config };
+        let mut cloud = Self {
+            machine0: (vendor == Vendor::Machine0).then(|| Machine0::start(&world)),
+            world,
+            vendor,
+            config,
+        };
         cloud.config["class"] = cloud.mark().into();
         cloud.save_config();
         cloud
+    }
+
+    pub fn machine0(&self) -> &Machine0 {
+        self.machine0.as_ref().expect("another vendor has no such account")
     }
 
     fn mark(&self) -> String {
@@ -130,6 +144,10 @@ impl Cloud {
     pub fn machines(&self) -> Vec<String> {
         let listing = match self.vendor {
             Vendor::Container => format!("engine ps -aq --filter label=class={}", self.mark()),
+            Vendor::Machine0 => {
+                let name = |machine: &Value| machine["name"].as_str().unwrap().into();
+                return self.machine0().with(|account| account.machines.iter().map(name).collect());
+            }
             _ => "ls ../boxes".into(),
         };
         self.world.sh(&listing).lines().map(String::from).collect()
@@ -137,10 +155,11 @@ impl Cloud {
 
     /// As if by the provider's own console.
     pub fn delete(&self, machine: &str) {
-        self.world.sh(&format!(
-            "{}{machine}",
-            if self.vendor == Vendor::Container { "engine rm -f " } else { "rm ../boxes/" }
-        ));
+        self.world.sh(&match self.vendor {
+            Vendor::Container => format!("engine rm -f {machine}"),
+            Vendor::Machine0 => format!("machine0 rm {machine} --yes"),
+            _ => format!("rm ../boxes/{machine}"),
+        });
     }
 
     pub fn claims(&self) -> Vec<Value> {

@@ -23,6 +23,9 @@ pub struct Terms {
     /// Keep a new lease afterwards
     #[arg(long)]
     pub keep: bool,
+    /// Whether `keep` is only the command's default.
+    #[arg(skip)]
+    pub is_keep_implied: bool,
     /// Keep it if the run fails
     #[arg(long)]
     pub keep_on_failure: bool,
@@ -38,6 +41,13 @@ pub struct Terms {
     /// Take over a lease that another checkout has claimed
     #[arg(long)]
     pub reclaim: bool,
+}
+
+impl Terms {
+    /// For a new lease that goes unless its preparation succeeds, and then too unless it is to be kept.
+    pub fn on_probation(keep: bool) -> Self {
+        Self { stop_after: keep.then_some(StopAfter::Failure), ..Self::default() }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -80,9 +90,9 @@ pub struct Warmup {
     /// Use this id, so that repeating the command gives the same lease
     #[arg(long, value_name = "ID")]
     pub lease_id: Option<String>,
-    /// Keep it until it is stopped; with =false it is released when idle
-    #[arg(long, num_args = 0..=1, require_equals = true, default_value = "true", default_missing_value = "true", action = clap::ArgAction::Set)]
-    pub keep: bool,
+    /// Keep it until it is stopped, as by default; with =false it is released when idle
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub keep: Option<bool>,
     /// Take over a lease that another checkout has claimed
     #[arg(long)]
     pub reclaim: bool,
@@ -91,6 +101,28 @@ pub struct Warmup {
     pub timing_json: bool,
     #[command(flatten)]
     pub json: Json,
+}
+
+#[derive(Args)]
+pub struct Prewarm {
+    /// A name for the lease
+    #[arg(long)]
+    pub slug: Option<String>,
+    /// Shell text that must succeed there, or the lease is released
+    #[arg(long, value_name = "TEXT")]
+    pub probe_command: Option<String>,
+    /// No lease is hydrated, so this holds already
+    #[arg(long = "no-hydrate", hide = true)]
+    _no_hydrate: bool,
+    /// Only check the settings, and show the steps
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Take over a lease that another checkout has claimed
+    #[arg(long)]
+    pub reclaim: bool,
+    /// Print timings as one line of JSON on standard error
+    #[arg(long)]
+    pub timing_json: bool,
 }
 
 #[derive(Args)]
@@ -188,4 +220,20 @@ pub enum ClaimsAction {
 pub enum ProvidersAction {
     /// Show a provider's features, guarantee and flags
     Describe { name: String },
+    /// Show the sizes that a provider has on offer, with their prices
+    Sizes(Sizes),
+}
+
+#[derive(Args)]
+pub struct Sizes {
+    pub name: String,
+    /// Also those that no region has just now
+    #[arg(long)]
+    pub all: bool,
+    /// Ask the provider afresh, as is always done
+    #[arg(long = "refresh")]
+    _refresh: bool,
+    /// With --json, add the size and region that the settings choose
+    #[arg(long)]
+    pub with_context: bool,
 }

@@ -1,5 +1,6 @@
 //! The command line. Flags that stand for a setting come from its declaration.
 
+pub mod checkpoint;
 pub mod evidence;
 pub mod job;
 pub mod lease;
@@ -11,12 +12,14 @@ use std::time::Duration;
 
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
-use crabbox_core::settings::{Setting, Shape};
+use crabbox_core::settings::{Reach, Setting, Shape};
 use crabbox_core::{ErrorKind, Result, units};
 
+use self::checkpoint::CheckpointAction;
 use self::job::JobAction;
 use self::lease::{
-    ClaimsAction, Copy, Enter, Json, List, Look, ProvidersAction, Status, Stop, Terms, Tunnel, Warmup,
+    ClaimsAction, Copy, Enter, Json, LeaseName, List, Look, Prewarm, ProvidersAction, Status, Stop, Terms,
+    Tunnel, Warmup,
 };
 use crate::config::keys;
 use crate::go_flags::{self, SettingFlags};
@@ -58,6 +61,17 @@ pub enum Command {
     Evidence(evidence::EvidenceCommand),
     /// Make a lease and keep it, for `run --id`
     Warmup(Warmup),
+    /// Make a lease, and keep it if it passes a probe
+    Prewarm(Prewarm),
+    /// Suspend a lease's machine, so that only its disk costs
+    Pause(LeaseName),
+    /// Start a lease's machine again
+    Resume(LeaseName),
+    /// Save a workspace or a machine, and start again from it
+    Checkpoint {
+        #[command(subcommand)]
+        action: Option<CheckpointAction>,
+    },
     /// End leases, and delete the machines that were made for them
     #[command(visible_alias = "release")]
     Stop(Stop),
@@ -306,7 +320,7 @@ pub enum ConfigAction {
 }
 
 /// The commands that choose a provider, and so take every provider's flags.
-const WITH_PROVIDER: [&str; 16] = [
+const WITH_PROVIDER: [&str; 27] = [
     "run",
     "job run",
     "config show",
@@ -323,6 +337,17 @@ const WITH_PROVIDER: [&str; 16] = [
     "cp",
     "tunnel",
     "doctor",
+    "prewarm",
+    "pause",
+    "resume",
+    "providers sizes",
+    "checkpoint create",
+    "checkpoint list",
+    "checkpoint inspect",
+    "checkpoint restore",
+    "checkpoint fork",
+    "checkpoint delete",
+    "checkpoint prune",
 ];
 
 fn setting_flags(command: &str) -> impl Iterator<Item = Arg> {
@@ -330,7 +355,10 @@ fn setting_flags(command: &str) -> impl Iterator<Item = Arg> {
     let applies = move |setting: &&Setting| match command {
         _ if is_providers(setting) => true,
         "run" | "watch" | "job run" => true,
-        "warmup" => !["sync.", "run.", "results."].iter().any(|section| setting.key.starts_with(section)),
+        "providers sizes" => setting.reach == Reach::Creation,
+        "warmup" | "prewarm" | "checkpoint fork" => {
+            !["sync.", "run.", "results."].iter().any(|section| setting.key.starts_with(section))
+        }
         "doctor" | "config show" => setting.key == keys::PROFILE.key,
         "heartbeat" => setting.key == keys::IDLE_TIMEOUT.key,
         _ => false,

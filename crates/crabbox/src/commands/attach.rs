@@ -123,7 +123,7 @@ fn follow(record: &Record, role: Role, report: &mut Report, ui: &Ui) -> Result<E
     if record.detached && exit.as_ref().err().is_none_or(|error| error.kind == ErrorKind::RunnerGone) {
         leases.note_detached_run(&record.lease_id, &record.run_id, false)?;
         if leases.get(&record.lease_id)?.is_some_and(|claim| claim.is_managed()) {
-            report.note_release(leases.collect(&record.lease_id, None).transpose().map(|it| it.map(drop)));
+            report.note_release(leases.release_if_due(&record.lease_id).transpose().map(|it| it.map(drop)));
             report.released.iter().filter_map(|it| it.as_ref().err()).for_each(|error| ui.line(error));
         }
     }

@@ -1,9 +1,10 @@
 //! `crabbox doctor`: whether a run would work, found out without leasing anything.
 
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use crabbox_core::{ErrorKind, Result, units};
-use crabbox_providers::Kind;
+use crabbox_providers::{Caller, Kind, Request};
 use serde_json::{Value, json};
 
 use super::run::job::helpers;
@@ -11,6 +12,9 @@ use crate::args::{self, Doctor};
 use crate::project::Project;
 use crate::recipe;
 use crate::ui::{Ui, print_json, print_lines};
+
+/// How long a provider that asks for patience gets.
+const PATIENCE: Duration = Duration::from_secs(10);
 
 pub fn doctor(arguments: &Doctor, project: Result<Project>, ui: &Ui) -> Result<u8> {
     let mut checks =
@@ -62,7 +66,10 @@ fn helper() -> Result<String> {
 
 fn reach(project: &Project) -> Result<String> {
     match crabbox_providers::select(&project.settings)?.0.kind {
-        Kind::Managed(open) => open(&project.request())?.check(),
+        Kind::Managed(open) => {
+            let caller = &Caller { deadline: Some(Instant::now() + PATIENCE), ..project.caller.clone() };
+            open(&Request { caller, ..project.request() })?.check()
+        }
         Kind::Standing(resolve) => {
             let standing = resolve(&project.request())?;
             let transport = project.leases().transport(&standing.lease_id, &standing.endpoint)?;

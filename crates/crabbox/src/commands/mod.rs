@@ -1,6 +1,7 @@
 //! One module for each command.
 
 pub mod attach;
+pub mod checkpoint;
 pub mod config;
 pub mod doctor;
 pub mod evidence;
@@ -9,5 +10,6 @@ pub mod job;
 pub mod lease;
 pub mod providers;
 pub mod run;
+mod sizes;
 pub mod sync_plan;
 pub mod watch;

@@ -2,6 +2,7 @@
 
 use crabbox_core::settings::Setting;
 use crabbox_core::settings::Shape::{Count, Duration, GrowingList, List, Switch, Text};
+pub use crabbox_providers::CLASS;
 
 macro_rules! declare {
     ($($name:ident = $setting:expr;)*) => {
@@ -9,7 +10,7 @@ macro_rules! declare {
 
         /// Every setting, the providers' too.
         pub fn all() -> impl Iterator<Item = &'static Setting> {
-            crabbox_providers::settings().chain(crabbox_providers::SHAPE).chain([$(&$name),*]).chain(crate::commands::evidence::SETTINGS.iter().copied())
+            crabbox_providers::settings().chain(crabbox_providers::SHAPE).chain([&CLASS]).chain([$(&$name),*]).chain(crate::commands::evidence::SETTINGS.iter().copied())
         }
     };
 }
@@ -28,8 +29,6 @@ declare! {
         .alias("lease.idleTimeout").default("30m").variable("CRABBOX_IDLE_TIMEOUT").flag("idle-timeout");
     READY_TIMEOUT = Setting::new("lease.readyTimeout", Duration, "How long a new machine may take to become ready")
         .default("10m").variable("CRABBOX_READY_TIMEOUT");
-    CLASS = Setting::new("class", Text, "The machine's size, where the provider has sizes")
-        .default("standard").variable("CRABBOX_DEFAULT_CLASS").flag("class");
     EXCLUDE = Setting::new("sync.exclude", GrowingList, "Patterns that do not sync").alias("sync.excludes");
     INCLUDE = Setting::new("sync.include", GrowingList, "If set, only these paths sync").alias("sync.includes");
     DELETE = Setting::new("sync.delete", Switch, "Remove synced files that the checkout no longer has")

@@ -8,7 +8,7 @@ const WITHOUT_BEARING: &str = "
     azureDynamicSessions blacksmith blaxel cloudRunSandbox cloudflare cloudflareDynamicWorkers cloudflareSandbox
     codeSandbox coder crownest cua cubeSandbox daytona digitalocean dockerSandbox e2b exeDev fastapiCloud
     firecracker freestyle gcp githubCodespaces hetzner hostinger hyperv incus islo kubevirt lambda linode lume
-    machine0 modal morph multipass mxc namespace namespaceInstance nebius nomad nvidiaBrev openComputer
+    modal morph multipass mxc namespace namespaceInstance nebius nomad nvidiaBrev openComputer
     openSandbox orgo ovh parallels phala proxmox railway runpod scaleway sealosDevbox semaphore smolvm sprites
     superserve tart tencentcloud tenki tensorlake unikraftCloud upstashBox vast vercelSandbox vultr wandb
     windowsSandbox xcpNg

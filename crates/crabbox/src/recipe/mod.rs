@@ -37,6 +37,7 @@ pub struct Recipe {
 }
 
 pub fn run(mut arguments: Run, mut project: Project, ui: &Ui) -> Result<u8> {
+    project.report_to(ui, arguments.verbose);
     expand(&mut arguments, &project, ui)?;
     if let Some(name) = &arguments.fresh_pr {
         let pull_request = PullRequest::parse(name, &project)?;

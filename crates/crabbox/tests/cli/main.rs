@@ -1,6 +1,7 @@
 //! The real `crabbox` binary, used as a person would. One test binary, because each one costs a link.
 
 mod access;
+mod checkpoints;
 mod command;
 mod config;
 mod everyday;
@@ -11,6 +12,7 @@ mod guards;
 mod leases;
 mod lifecycle;
 mod link;
+mod machine0;
 mod machines;
 mod pull;
 mod random;

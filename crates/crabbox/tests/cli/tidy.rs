@@ -63,9 +63,13 @@ fn only_the_providers_crate_names_a_provider() {
 #[test]
 fn every_test_that_the_architecture_names_exists() {
     let page = fs::read_to_string(crates().join("../docs/architecture.md")).unwrap();
+    assert_tests_exist(page.split_once("## Invariants").unwrap().1);
+}
+
+pub fn assert_tests_exist(page: &str) {
     let code: String = sources(crates()).into_iter().map(|(_, text)| text).collect();
-    let invariants = page.split_once("## Invariants").unwrap().1;
-    let named = invariants.split('`').skip(1).step_by(2).filter(|word| word.matches('_').count() > 2);
+    let is_name = |word: &&str| word.matches('_').count() > 2 && word.starts_with(char::is_lowercase);
+    let named = page.split('`').skip(1).step_by(2).filter(is_name);
     let named: Vec<_> = named.collect();
     assert!(!named.is_empty());
     for test in named {

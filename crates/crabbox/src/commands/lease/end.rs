@@ -1,4 +1,4 @@
-//! `crabbox stop` and `crabbox cleanup`. One lease's failure does not spare the others.
+//! `crabbox stop`, `pause` and `cleanup`. One lease's failure does not spare the others.
 
 use crabbox_core::{ErrorKind, Result};
 use crabbox_leases::{Claim, Released};
@@ -25,6 +25,9 @@ fn report(claim: &Claim, released: Released, ui: &Ui) {
     ui.line(match released {
         Released::Pending => {
             format!("the machine of {lease} may yet appear, and will be released if it does")
+        }
+        Released::Suspended => {
+            format!("suspended lease={lease} server={} name={}", claim.cloud_id, claim.identity().name())
         }
         Released::Done(Some(done)) if done.is_managed() => {
             format!(
@@ -57,6 +60,13 @@ pub fn stop(arguments: &Stop, project: &Project, ui: &Ui) -> Result<u8> {
     Ok(status.unwrap_or(0))
 }
 
+pub fn pause(name: Option<&str>, project: &Project, ui: &Ui) -> Result<()> {
+    let claim = project.leases().pause(&claim_of(name, project, ui)?, &project.settings)?;
+    ui.end_progress();
+    report(&claim, Released::Suspended, ui);
+    Ok(())
+}
+
 pub fn cleanup(is_dry_run: bool, as_json: bool, project: &Project, ui: &Ui) -> Result<u8> {
     let configured = crabbox_providers::select(&project.settings).map(|(adapter, _)| adapter);
     if let (Some(name), Ok(Kind::Standing(_))) =
@@ -65,18 +75,25 @@ pub fn cleanup(is_dry_run: bool, as_json: bool, project: &Project, ui: &Ui) -> R
         return Err(ErrorKind::Usage.error(format!("the {name} provider makes no machines to clean up")));
     }
     let (leases, mut status, mut rows) = (project.leases(), 0, Vec::new());
-    for claim in
-        claims(project, ui)?.into_iter().filter(|claim| leases.is_collectable(claim).unwrap_or(false))
-    {
-        let outcome = match (!is_dry_run).then(|| leases.collect(&claim.lease_id, Some(&project.settings))) {
-            None => "would release",
-            Some(Ok(None)) => continue,
-            Some(Ok(Some(released))) => {
-                let outcome = if matches!(released, Released::Pending) { "pending" } else { "released" };
+    for claim in claims(project, ui)? {
+        let collected = match is_dry_run {
+            true => leases.is_garbage(&claim, &project.settings).map(|is_garbage| is_garbage.then_some(None)),
+            false => leases.collect(&claim, &project.settings).map(|released| released.map(Some)),
+        };
+        ui.end_progress();
+        let outcome = match collected {
+            Ok(None) => continue,
+            Ok(Some(None)) => "would release",
+            Ok(Some(Some(released))) => {
+                let outcome = match released {
+                    Released::Done(_) => "released",
+                    Released::Pending => "pending",
+                    Released::Suspended => "suspended",
+                };
                 report(&claim, released, ui);
                 outcome
             }
-            Some(Err(error)) => {
+            Err(error) => {
                 status = ui.error(&error);
                 "failed"
             }

@@ -30,7 +30,7 @@ impl Row {
             _ => String::new(),
         };
         let status = if claim.release_error.is_empty() { claim.state() } else { "release-failed" }.to_owned();
-        let name = crabbox_core::id::resource_name(&claim.lease_id, &claim.slug);
+        let name = claim.identity().name();
         let Claim { cloud_id, mut labels, provider, lease_id, slug, .. } = claim;
         labels.0.extend([("lease".into(), lease_id), ("slug".into(), slug)]);
         let machine = Machine {
@@ -39,7 +39,7 @@ impl Row {
             status,
             server_type: labels.get("server_type").into(),
             labels,
-            endpoint: None,
+            ..Machine::default()
         };
         Self { provider, machine, host, is_claimed: true }
     }
@@ -139,8 +139,8 @@ fn refreshed(claims: Vec<Claim>, with_unclaimed: bool, project: &Project, ui: &U
             let strays = machines.into_iter().flatten().filter(|machine| !claimed.contains(&machine.name));
             rows.extend(strays.map(|machine| Row {
                 provider: provider.clone(),
+                host: machine.metadata["ip"].as_str().unwrap_or_default().into(),
                 machine,
-                host: String::new(),
                 is_claimed: false,
             }));
         }

@@ -6,12 +6,12 @@ use std::time::{Duration, Instant, SystemTime};
 use crabbox_core::labels::Labels;
 use crabbox_core::settings::Source;
 use crabbox_core::{ErrorKind, Result, units};
-use crabbox_leases::Claim;
-use crabbox_link::Transport;
+use crabbox_leases::{Claim, Sighting};
+use crabbox_link::{Address, Transport};
 use serde::Serialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::claim_of;
+use super::{claim_of, claim_or_draft};
 use crate::args::lease::{Look, Status};
 use crate::config::keys;
 use crate::project::Project;
@@ -45,6 +45,8 @@ pub struct View {
     #[serde(skip_serializing_if = "String::is_empty")]
     pub expires_at: String,
     labels: Labels,
+    #[serde(skip_serializing_if = "Value::is_null")]
+    provider_metadata: Value,
     has_host: bool,
     ready: bool,
 }
@@ -79,20 +81,42 @@ impl View {
         view
     }
 
-    /// Asks the provider and the machine, and changes nothing.
-    fn observe(claim: &Claim, project: &Project) -> Result<Self> {
-        let endpoint = match project.leases().locate(claim, Some(&project.settings)) {
-            Err(error) if error.kind == ErrorKind::NotFound => {
-                let state = if claim.is_ready() { MISSING } else { claim.state() };
-                return Ok(Self { state: state.into(), ..Self::of(claim, None, false) });
-            }
-            endpoint => endpoint?,
+    /// Asks the provider and the machine, and starts nothing.
+    fn observe(mut claim: Claim, project: &Project) -> Result<Self> {
+        let (leases, is_released) = (project.leases(), claim.state() == "released");
+        let sighting =
+            (!claim.is_tombstone()).then(|| leases.sight(&mut claim, &project.settings)).transpose()?;
+        let Some(Sighting { machine, endpoint }) = sighting.flatten() else {
+            let state = if claim.is_ready() { MISSING } else { claim.state() };
+            return Ok(Self { state: state.into(), ..Self::of(&claim, None, false) });
         };
-        let transport = project.leases().transport(&claim.lease_id, &endpoint)?;
-        let ready = claim.state() != "released"
-            && transport.probe(endpoint.ready_check.as_deref().unwrap_or(":")).is_ok();
-        let ssh_fallback_ports = endpoint.fallback_ports.iter().map(u16::to_string).collect();
-        Ok(Self { ssh_fallback_ports, ..Self::of(claim, Some(&transport), ready) })
+        let transport = endpoint.as_ref().map(|endpoint| leases.transport(&claim.lease_id, endpoint));
+        // Such a provider may not have fetched the key yet.
+        let transport =
+            if machine.is_some() { transport.and_then(Result::ok) } else { transport.transpose()? };
+        let check = endpoint.as_ref().and_then(|it| it.ready_check.as_deref()).unwrap_or(":");
+        let ready =
+            !is_released && transport.as_ref().is_some_and(|transport| transport.probe(check).is_ok());
+        let mut view = Self::of(&claim, transport.as_ref(), ready);
+        if let Some(endpoint) = endpoint {
+            view.ssh_fallback_ports = endpoint.fallback_ports.iter().map(u16::to_string).collect();
+            if let (Address::Ssh(target), None) = (endpoint.address, transport) {
+                (view.ssh_host, view.host, view.has_host) = (target.host.clone(), target.host, true);
+                (view.ssh_user, view.ssh_port) =
+                    (target.user.unwrap_or_default(), target.port.unwrap_or(22).to_string());
+            }
+        }
+        if let Some(machine) = machine {
+            (view.provider_metadata, view.network) = (machine.metadata, "public");
+            view.state = if is_released { view.state } else { machine.status };
+        }
+        if claim.draft_of.is_some() {
+            view.id.clone_from(&claim.slug);
+            view.labels.0.retain(|name, _| {
+                !["lease", "crabbox", "created_by", "created_at", "keep"].contains(&&**name)
+            });
+        }
+        Ok(view)
     }
 
     pub fn login(&self) -> String {
@@ -108,10 +132,12 @@ fn pairs<'a>(fields: impl IntoIterator<Item = (&'a str, &'a str)>) -> Vec<String
     fields.into_iter().map(|(name, value)| format!("{name}={}", or_dash(value))).collect()
 }
 
-pub fn status(arguments: &Status, project: &Project, ui: &Ui) -> Result<()> {
-    let (start, mut claim) = (Instant::now(), claim_of(arguments.lease.get(), project, ui)?);
+pub fn status(arguments: &Status, mut project: Project, ui: &Ui) -> Result<()> {
+    let start = Instant::now();
+    project.caller.deadline = arguments.wait.then(|| start + arguments.wait_timeout);
+    let (project, mut claim) = (&project, claim_or_draft(arguments.lease.get(), &project, ui)?);
     let view = loop {
-        let view = View::observe(&claim, project)?;
+        let view = View::observe(claim.clone(), project)?;
         let left = arguments.wait_timeout.saturating_sub(start.elapsed());
         if !arguments.wait
             || view.ready
@@ -121,8 +147,10 @@ pub fn status(arguments: &Status, project: &Project, ui: &Ui) -> Result<()> {
             break view;
         }
         ui.progress(format!("waiting for {}", claim.slug));
-        thread::sleep(POLL.min(left));
-        claim = claim_of(Some(&claim.lease_id), project, ui)?;
+        let pace =
+            project.leases().provider(&claim, Some(&project.settings))?.and_then(|provider| provider.pace());
+        thread::sleep(pace.map_or(POLL, |pace| pace.interval).min(left));
+        claim = claim_or_draft(Some(&view.id), project, ui)?;
     };
     ui.end_progress();
     let [ready, has_host] = [view.ready, view.has_host].map(|it| it.to_string());
@@ -157,7 +185,7 @@ pub fn status(arguments: &Status, project: &Project, ui: &Ui) -> Result<()> {
 }
 
 pub fn inspect(arguments: &Look, project: &Project, ui: &Ui) -> Result<()> {
-    let view = View::observe(&claim_of(arguments.lease.get(), project, ui)?, project)?;
+    let view = View::observe(claim_or_draft(arguments.lease.get(), project, ui)?, project)?;
     if arguments.json.is_wanted {
         return print_json(&view);
     }

@@ -1,13 +1,14 @@
-//! `crabbox warmup`: a lease for later commands.
+//! `crabbox warmup` and `resume`: a machine for later commands.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crabbox_core::{Result, units};
+use crabbox_leases::Held;
 use serde_json::json;
 
+use super::claim_of;
 use super::status::View;
 use crate::args::lease::{Terms, Warmup};
-use crate::commands::run::notices::Notices;
 use crate::commands::run::stop::Stopper;
 use crate::project::Project;
 use crate::tenancy::{Occasion, Tenancy};
@@ -17,18 +18,18 @@ pub fn warmup(arguments: &Warmup, project: &Project, ui: &Ui) -> Result<()> {
     let Warmup { slug, lease_id, keep, reclaim, .. } = arguments;
     let terms = Terms {
         slug: slug.clone(),
-        keep: *keep,
-        reuse: !keep,
+        keep: *keep != Some(false),
+        is_keep_implied: keep.is_none(),
+        reuse: *keep == Some(false),
         must_be_new: true,
         reclaim: *reclaim,
         ..Terms::default()
     };
-    let (start, notices, stopper) = (Instant::now(), Notices::new(ui, false), &Stopper::listen(ui)?);
-    let (notify, fixed_id) = (&|notice| notices.show(notice), lease_id.as_deref());
+    let (start, stopper, fixed_id) = (Instant::now(), &Stopper::listen(ui)?, lease_id.as_deref());
     let mut tenancy = Tenancy::new(&terms, project);
-    let held = tenancy.take(&Occasion { project, ui, stopper, notify, check: &|| Ok(()), fixed_id })?;
+    let held = tenancy.take(&Occasion { project, ui, stopper, check: &|| Ok(()), fixed_id })?;
     ui.end_progress();
-    let (view, total) = (View::of(&held.claim, Some(&held.transport), true), start.elapsed());
+    let total = start.elapsed();
     if arguments.timing_json {
         let (claim, ms) = (&held.claim, total.as_millis());
         ui.line(json!({
@@ -37,8 +38,21 @@ pub fn warmup(arguments: &Warmup, project: &Project, ui: &Ui) -> Result<()> {
         }));
     }
     if arguments.json.is_wanted {
-        return print_json(&view);
+        print_json(&View::of(&held.claim, Some(&held.transport), true))
+    } else {
+        announce(held, total)
     }
+}
+
+pub fn resume(name: Option<&str>, project: &Project, ui: &Ui) -> Result<()> {
+    let claim = project.leases().unpause(&claim_of(name, project, ui)?, &project.settings)?;
+    ui.end_progress();
+    ui.line(format!("resumed lease={} slug={}", claim.lease_id, claim.slug));
+    Ok(())
+}
+
+pub(super) fn announce(held: &Held, total: Duration) -> Result<()> {
+    let view = View::of(&held.claim, Some(&held.transport), true);
     let View { id, slug, provider, server_id, server_type, host, idle_timeout, expires_at, network, .. } =
         &view;
     let [server, kind, ip, expires, root] =

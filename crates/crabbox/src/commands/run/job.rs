@@ -23,7 +23,9 @@ pub fn place(project: &Project, held: &Held) -> Place {
     let (lease_id, transport, work_root) =
         (held.claim.lease_id.clone(), held.transport.clone(), held.work_root.clone());
     let checkout = project.tree().as_os_str();
-    let key = id::fingerprint(&[checkout.as_bytes(), transport.name().as_bytes(), work_root.as_bytes()]);
+    // A machine that was made for the lease keeps its disk when its address changes.
+    let host = if held.claim.is_managed() { "" } else { transport.name() };
+    let key = id::fingerprint(&[checkout.as_bytes(), host.as_bytes(), work_root.as_bytes()]);
     Place {
         checkout: checkout.into(),
         helpers: helpers().filter(|_| project.settings.switch(&keys::HELPER)),

@@ -10,6 +10,7 @@ pub mod report;
 pub mod stop;
 pub mod streams;
 
+use std::ffi::OsString;
 use std::time::{Duration, Instant};
 
 use crabbox_core::{ErrorKind, Result, id};
@@ -38,8 +39,26 @@ const ATTEMPTS: u32 = 6;
 const PAUSE: Duration = Duration::from_millis(100);
 
 pub fn run(arguments: &Run, project: &Project, ui: &Ui) -> Result<u8> {
-    let (stopper, mut tenancy) = (Stopper::listen(ui)?, Tenancy::new(&arguments.terms, project));
-    let (mut report, outcome) = attempt(arguments, project, ui, &stopper, &mut tenancy);
+    run_with(arguments, project, ui, &Stopper::listen(ui)?)
+}
+
+/// `crabbox run --id LEASE WORDS`, as a step of a command that listens for signals already.
+pub fn run_on(
+    lease_id: &str,
+    words: impl IntoIterator<Item = impl Into<OsString>>,
+    project: &Project,
+    ui: &Ui,
+    stopper: &Stopper,
+) -> Result<u8> {
+    let lease = ["--id", lease_id].map(OsString::from);
+    let mut arguments = crate::args::parse_run(lease.into_iter().chain(words.into_iter().map(Into::into)))?;
+    crate::recipe::expand(&mut arguments, project, ui)?;
+    run_with(&arguments, project, ui, stopper)
+}
+
+fn run_with(arguments: &Run, project: &Project, ui: &Ui, stopper: &Stopper) -> Result<u8> {
+    let mut tenancy = Tenancy::new(&arguments.terms, project);
+    let (mut report, outcome) = attempt(arguments, project, ui, stopper, &mut tenancy);
     report.note_release(tenancy.end(report.has_passed(&outcome), &project.settings, ui));
     Ok(report.finish(&outcome, arguments.verbose, arguments.timing_json, ui))
 }
@@ -57,7 +76,9 @@ pub fn attempt(
     let outcome =
         Runner { arguments, project, ui, stopper, notices, history, tenancy, report: &mut report }.run();
     // The machine may have gone or moved behind its link's back.
-    let is_unreachable = outcome.as_ref().is_err_and(|error| error.kind == ErrorKind::Unreachable);
+    let is_unreachable = outcome
+        .as_ref()
+        .is_err_and(|error| matches!(error.kind, ErrorKind::Unreachable | ErrorKind::LinkLost));
     if is_unreachable && report.command.is_none() && !arguments.script_stdin && tenancy.doubt() {
         report.recording.into_iter().for_each(Recording::forget);
         return attempt(arguments, project, ui, stopper, tenancy);
@@ -152,14 +173,7 @@ impl Runner<'_, '_> {
         let notify = |notice| self.notices.show(notice);
         let check =
             || if arguments.no_sync { Ok(()) } else { project.scan()?.guard(&project.limits()).map(drop) };
-        let held = self.tenancy.take(&Occasion {
-            project,
-            ui,
-            stopper,
-            notify: &notify,
-            check: &check,
-            fixed_id: None,
-        })?;
+        let held = self.tenancy.take(&Occasion { project, ui, stopper, check: &check, fixed_id: None })?;
         let (place, is_fresh, is_managed) =
             (job::place(project, held), held.is_fresh, held.claim.is_managed());
         self.report.note_lease(&held.claim);

@@ -1,18 +1,21 @@
 //! A container on this machine's Docker or podman. It is reached through `exec`, so it needs no sshd.
 
+mod images;
+
 use std::env;
 use std::path::Path;
 use std::time::SystemTime;
 
 use crabbox_core::labels::Labels;
-use crabbox_core::settings::{Setting, Shape, Source};
+use crabbox_core::settings::{Setting, Shape};
 use crabbox_core::{Context, ErrorKind, Result, id};
 use crabbox_link::{Address, Container};
 use serde::Deserialize;
 
-use crate::contract::{Adapter, Endpoint, Feature, Identity, Kind, Machine, Provider, Request};
+use crate::contract::{Adapter, Endpoint, Feature, Identity, Kind, Machine, Provider, Request, Rules};
+use crate::images::Images;
 use crate::machine::{ARCH, OS};
-use crate::program::{CALL_TIMEOUT, CREATE_TIMEOUT, Call};
+use crate::program::{CREATE_TIMEOUT, Call};
 
 /// The shell stays as the first process, to reap orphans. It exits at the TTL, which removes the container.
 const MAIN: &str = r#"mkdir -p "$1" 2>/dev/null; sleep "$2" & wait"#;
@@ -70,12 +73,13 @@ pub static ADAPTER: Adapter = Adapter {
     summary: "A container on this machine's Docker or podman",
     guarantee: "The container removes itself at its TTL",
     targets: &["linux"],
-    features: &[Feature::FixedLeaseId, Feature::Platforms],
+    features: &[Feature::FixedLeaseId, Feature::Platforms, Feature::ProviderSnapshot],
     settings: &[&RUNTIME, &IMAGE, &USER, &WORK_ROOT, &CPUS, &MEMORY, &NETWORK, &SOCKET, &VOLUMES],
     variables: &Container::ENGINE_VARIABLES,
     claim_fields: &[],
     implied_by: None,
     kind: Kind::Managed(open),
+    rules: Rules { fork: images::fork, ..Rules::USUAL },
 };
 
 struct Engine {
@@ -97,10 +101,10 @@ fn open(request: &Request) -> Result<Box<dyn Provider>> {
     };
     let variables = request.variables(&ADAPTER);
     // A distribution's name is also that of its image.
-    let is_named = |setting| settings.source(setting).is_some_and(|source| *source != Source::Default);
+    let is_named = |setting| settings.is_given(setting);
     let image =
         settings.text(if is_named(&OS) && !is_named(&IMAGE) { &OS } else { &IMAGE })?.unwrap_or_default();
-    if is_named(&IMAGE) && matches!(settings.source(&OS), Some(Source::Flag(_))) {
+    if is_named(&IMAGE) && settings.is_flag(&OS) {
         return Err(ErrorKind::Usage
             .error("--os and localContainer.image both name the image")
             .hint("pass --local-container-image"));
@@ -160,7 +164,7 @@ impl Engine {
     fn call<A: AsRef<str>>(&self, arguments: impl IntoIterator<Item = A>) -> Call {
         let mut command = self.route.engine();
         arguments.into_iter().for_each(|argument| _ = command.arg(argument.as_ref()));
-        Call { command, input: Vec::new(), timeout: CALL_TIMEOUT, speaks: false }
+        Call::of(command)
     }
 
     fn matching(&self, filter: &str) -> Result<Vec<Machine>> {
@@ -190,7 +194,7 @@ impl Engine {
             status: state.status,
             server_type: config.image,
             labels: config.labels.unwrap_or_default(),
-            endpoint: None,
+            ..Machine::default()
         };
         Ok(found.into_iter().map(machine).collect())
     }
@@ -241,13 +245,17 @@ impl Provider for Engine {
         self.pick(lease, self.matching(&format!("label=lease={}", lease.lease_id))?)
     }
 
-    fn endpoint(&self, lease: &Identity) -> Result<Endpoint> {
+    fn endpoint(&self, lease: &Identity, _: &Machine) -> Result<Endpoint> {
         let address = Address::Container(Container { id: lease.cloud_id.clone(), ..self.route.clone() });
         Ok(Endpoint::new(address, &self.work_root))
     }
 
     fn delete(&self, lease: &Identity) -> Result<()> {
         self.call(["rm", "--force", "--volumes", "--", &lease.cloud_id]).output().map(drop)
+    }
+
+    fn images(&self) -> Option<&dyn Images> {
+        Some(self)
     }
 
     fn check(&self) -> Result<String> {
