@@ -101,7 +101,7 @@ impl<'a> Contender<'a> {
         }
     }
 
-    fn crabbox(&self, args: &[&str]) -> Command {
+    pub fn crabbox(&self, args: &[&str]) -> Command {
         let (world, state) = (&self.project.world, self.state.path());
         let Tool::Crabbox(program) = self.tool else { panic!("rsync is no crabbox") };
         let mut command = world.command(program);

@@ -1,5 +1,6 @@
 //! The benchmark. `docs/performance.md` explains the method.
 
+mod checkpoints;
 mod contender;
 mod leases;
 mod project;
@@ -7,9 +8,7 @@ mod resources;
 mod speed;
 mod table;
 
-use std::env;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use clap::{Args, ValueEnum};
 
@@ -29,6 +28,7 @@ enum Case {
     SyncPlan,
     Output,
     Memory,
+    Checkpoint,
     BigFile,
     Insertion,
     Container,
@@ -80,7 +80,7 @@ fn existing(path: &str) -> std::io::Result<PathBuf> {
 }
 
 pub fn run(options: Options) {
-    let program = options.program.clone().unwrap_or_else(build);
+    let program = options.program.clone().unwrap_or_else(crate::build);
     let mut runs = speed::runs_table(&options);
     let (mut duels, mut costs) =
         (Table::new(&["Case", "crabbox", "Standard tool"]), Table::new(&["Case", "Cost"]));
@@ -94,6 +94,9 @@ pub fn run(options: Options) {
             }
             if options.wants(Case::SyncPlan) {
                 speed::sync_plan(&project, &options, &mut duels);
+            }
+            if options.wants(Case::Checkpoint) {
+                checkpoints::archive(&project, &options, &mut duels, &mut costs);
             }
             if options.wants(Case::Memory) {
                 resources::many_files(&project, &mut costs);
@@ -111,12 +114,4 @@ pub fn run(options: Options) {
         }
     }
     print!("{runs}{duels}{costs}");
-}
-
-fn build() -> PathBuf {
-    let mut cargo = Command::new(env!("CARGO"));
-    let status = cargo.args(["build", "--release", "--package", "crabbox"]).status().expect("run cargo");
-    assert!(status.success(), "the build failed");
-    let own = env::current_exe().expect("find the target folder");
-    own.ancestors().nth(2).expect("xtask is in target/PROFILE").join("release/crabbox")
 }
