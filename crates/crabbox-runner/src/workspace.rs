@@ -9,7 +9,7 @@ use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use bstr::{BString, ByteSlice};
+use bstr::{BStr, BString, ByteSlice};
 use rustix::fs::{AtFlags, CWD};
 
 use crate::command::end_abandoned_run;
@@ -207,11 +207,21 @@ impl Workspace {
         }
         stage.place(&self.root)?;
         edits.iter().for_each(|(path, entry)| self.ledger.set(path.as_bstr(), *entry));
-        if !stage.packs.is_empty() || !stage.indexes.is_empty() {
-            let rewritten: Vec<_> = edits.keys().map(|path| path.as_bstr()).collect();
-            self.git_files.make(&self.root, self.ledger.tree(), &mut stage, earlier_indexes, &rewritten)?;
+        let placed = edits.iter().filter_map(|(path, entry)| Some((path.as_bstr(), (*entry)?)));
+        let (made, received): (Vec<_>, Vec<_>) =
+            placed.partition(|(_, entry)| matches!(entry.kind, Kind::Pack | Kind::Index));
+        let (root, tree) = (&self.root, self.ledger.tree());
+        let stamped = match stage.packs.is_empty() && stage.indexes.is_empty() {
+            true => stamp(root, &received)?,
+            false => {
+                let rewritten: Vec<_> = edits.keys().map(|path| path.as_bstr()).collect();
+                self.git_files
+                    .make(root, tree, &mut stage, earlier_indexes, &rewritten, || stamp(root, &received))?
+            }
+        };
+        for (path, entry) in stamped.into_iter().chain(stamp(root, &made)?) {
+            self.ledger.set(path, Some(entry));
         }
-        self.stamp(edits.into_iter().filter_map(|(path, entry)| Some((path, entry?))).collect())?;
         // Stamps from before a reboot stay suspect until a survey has seen them.
         let boot = if was_empty { self.boot } else { before.boot };
         self.ledger.save(Condition { interrupted: false, boot })?;
@@ -249,28 +259,24 @@ impl Workspace {
         }
         Ok(())
     }
+}
 
-    fn stamp(&mut self, placed: Vec<(BString, Entry)>) -> io::Result<()> {
-        let now = Time::now();
-        let stamped = parallel::map_slices(&placed, |slice| {
-            let mut cursor = Cursor::new(&self.root, Access::Read)?;
-            let stamp = |(path, entry): &(BString, Entry)| {
-                let metadata = cursor.metadata(path)?.unwrap_or_default();
-                Ok(match entry.kind {
-                    Kind::File | Kind::Link => Entry { stamp: metadata.settled_stamp(now), ..*entry },
-                    Kind::Index => Entry { stamp: Some(metadata.index_stamp()), ..*entry },
-                    Kind::Pack => Entry { size: metadata.size, ..*entry },
-                    Kind::Folder | Kind::Unknown => *entry,
-                })
+fn stamp<'a>(root: &Path, placed: &[(&'a BStr, Entry)]) -> io::Result<Vec<(&'a BStr, Entry)>> {
+    let now = Time::now();
+    parallel::map_slices(placed, |slice| {
+        let mut cursor = Cursor::new(root, Access::Read)?;
+        let stamp = |&(path, entry): &(&'a BStr, Entry)| {
+            let metadata = cursor.metadata(path)?.unwrap_or_default();
+            let entry = match entry.kind {
+                Kind::File | Kind::Link => Entry { stamp: metadata.settled_stamp(now), ..entry },
+                Kind::Index => Entry { stamp: Some(metadata.index_stamp()), ..entry },
+                Kind::Pack => Entry { size: metadata.size, ..entry },
+                Kind::Folder | Kind::Unknown => entry,
             };
-            slice.iter().map(stamp).collect::<io::Result<_>>()
-        })?;
-        placed
-            .iter()
-            .zip(stamped)
-            .for_each(|((path, _), entry)| self.ledger.set(path.as_bstr(), Some(entry)));
-        Ok(())
-    }
+            Ok((path, entry))
+        };
+        slice.iter().map(stamp).collect()
+    })
 }
 
 fn remove_path(path: &Path) -> io::Result<()> {

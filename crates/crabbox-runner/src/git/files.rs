@@ -66,19 +66,22 @@ impl GitFiles {
     }
 
     /// `rewritten` are the sorted paths that this commit has placed.
-    pub fn make(
+    ///
+    /// The packs take longest, which leaves time for something `meanwhile`.
+    pub fn make<T>(
         &mut self,
         root: &Path,
         tree: &Tree,
         stage: &mut Stage,
         earlier: Vec<Option<Earlier>>,
         rewritten: &[&BStr],
-    ) -> io::Result<()> {
+        meanwhile: impl FnOnce() -> io::Result<T>,
+    ) -> io::Result<T> {
         let (recipes, packs) = (std::mem::take(&mut stage.indexes), std::mem::take(&mut stage.packs));
         let shared = Mutex::new(&mut *stage);
         let create = |path: &BString| locked(&shared).create_own(path.as_bstr());
         self.unsealed.clear();
-        thread::scope(|scope| {
+        let done = thread::scope(|scope| {
             let packing = scope.spawn(|| {
                 let mut cursor = Cursor::new(root, Access::Read)?;
                 packs.into_iter().try_for_each(|(stem, files)| {
@@ -109,9 +112,10 @@ impl GitFiles {
                     index.write(create(&path)?)?;
                 }
             }
-            parallel::join(packing)
+            let done = meanwhile();
+            parallel::join(packing).and(done)
         })?;
-        stage.place(root)
+        stage.place(root).map(|()| done)
     }
 
     /// Once the indexes are stamped, has their checksums worked out in the background.

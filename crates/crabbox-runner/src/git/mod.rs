@@ -10,7 +10,7 @@ pub(crate) use files::{GitFiles, SEALING};
 pub use index::{IndexEntry, IndexRecipe, git_mode};
 pub(crate) use pack::has_right_checksum;
 pub use pack::{PackWriter, pack_paths, zlib_stored};
-pub use records::{Mapped, Record, Records, map};
+pub use records::{Mapped, Record, Records, map, map_lazily};
 
 /// The `.git` folders that sync has placed, each with its final slash.
 pub fn git_folders(tree: &crate::tree::Tree) -> impl Iterator<Item = &[u8]> {

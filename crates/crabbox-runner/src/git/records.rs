@@ -14,8 +14,8 @@ pub fn map(file: &File) -> io::Result<Mapped> {
     map_with(memmap2::MmapOptions::new().populate(), file)
 }
 
-/// For one of which little will be read.
-pub(crate) fn map_lazily(file: &File) -> io::Result<Mapped> {
+/// For one of which little will be read, or which several threads will.
+pub fn map_lazily(file: &File) -> io::Result<Mapped> {
     map_with(&memmap2::MmapOptions::new(), file)
 }
 

@@ -4,7 +4,8 @@ use std::fs::File;
 
 use bstr::{BString, ByteSlice};
 use crabbox_core::{Context, ErrorKind, Result};
-use crabbox_runner::git::{IndexEntry, Record, Records, map};
+use crabbox_runner::git::{IndexEntry, Record, Records, map_lazily};
+use crabbox_runner::parallel::map_slices;
 use crabbox_runner::stamp::{Metadata, Time};
 use gix_hash::ObjectId;
 use xxhash_rust::xxh3::xxh3_128;
@@ -74,6 +75,7 @@ pub(crate) struct Reindexed {
 pub(crate) struct Block {
     first: usize,
     count: u32,
+    offset: usize,
     length: usize,
     hash: u128,
     /// The latest modification time among them.
@@ -81,11 +83,6 @@ pub(crate) struct Block {
 }
 
 const ENTRIES_A_BLOCK: u32 = 64;
-
-/// In version 4, what the bytes mean depends on the path before them.
-fn block_hash(path_before: &[u8], bytes: &[u8]) -> u128 {
-    xxh3_128(bytes) ^ xxh3_128(path_before)
-}
 
 impl Reindexed {
     pub fn read(checkout: &Checkout, prefix: &[u8], earlier: &[Indexed], blocks: &[Block]) -> Result<Self> {
@@ -104,21 +101,30 @@ impl Reindexed {
     fn skim(checkout: &Checkout, prefix: &[u8], earlier: &[Indexed], blocks: &[Block]) -> Option<Self> {
         let file = File::open(checkout.git_folder.join("index")).ok()?;
         let (written, bytes) =
-            (Metadata::from(rustix::fs::fstat(&file).ok()?).modified.split(), map(&file).ok()?);
+            (Metadata::from(rustix::fs::fstat(&file).ok()?).modified.split(), map_lazily(&file).ok()?);
         let id_length = checkout.hash.len_in_bytes();
         let (mut records, mut changes) = (Records::new(&bytes, id_length)?, Self::default());
         changes.new.reserve_exact(records.size_hint().1?.saturating_sub(earlier.len()));
         let (mut path, mut position) = (BString::from(prefix), 0);
-        let mut blocks = blocks.iter().peekable();
+        let hash = |offset: usize, length: usize| bytes.get(offset..offset + length).map(xxh3_128);
+        // Most are where they were, and those can be hashed side by side.
+        let in_place =
+            |some: &[Block]| Ok::<_, ()>(some.iter().map(|it| (*it, hash(it.offset, it.length))).collect());
+        let mut blocks = map_slices(blocks, in_place).ok()?.into_iter().peekable();
         while records.size_hint().1? > 0 {
-            while blocks.next_if(|block| block.first < changes.compared).is_some() {}
-            let (start, path_before) = (records.rest(), path.clone());
-            let hash = |length| Some(block_hash(&path_before, start.get(..length)?));
-            let mut block = Block { first: position, count: 0, length: 0, hash: 0, newest: [0; 2] };
-            match blocks.next_if(|known| known.first == changes.compared) {
-                Some(known) if known.newest < written && hash(known.length) == Some(known.hash) => {
+            while blocks.next_if(|(block, _)| block.first < changes.compared).is_some() {}
+            let end = |records: &Records| bytes.len() - id_length - records.rest().len();
+            // In version 4, what the bytes mean depends on the path before them.
+            let (offset, context) = (end(&records), xxh3_128(&path));
+            let is_unchanged = |(known, in_place): &(Block, Option<u128>)| {
+                let found = if known.offset == offset { *in_place } else { hash(offset, known.length) };
+                known.newest < written && found == Some(known.hash ^ context)
+            };
+            let mut block = Block { first: position, count: 0, offset, length: 0, hash: 0, newest: [0; 2] };
+            match blocks.next_if(|(known, _)| known.first == changes.compared).filter(is_unchanged) {
+                Some((known, _)) => {
                     records.leap(known.count, known.length)?;
-                    block = Block { first: position, ..*known };
+                    block = Block { first: position, offset, ..known };
                     changes.compared += known.count as usize;
                     path.clone_from(&earlier[changes.compared - 1].path);
                 }
@@ -128,13 +134,13 @@ impl Reindexed {
                         changes.compare(earlier, &entry);
                         (path, block.count) = (entry.path, block.count + 1);
                         block.newest = block.newest.max([record.number(2), record.number(3)]);
-                        let is_at_known = blocks.peek().is_some_and(|it| it.first <= changes.compared);
+                        let is_at_known = blocks.peek().is_some_and(|(it, _)| it.first <= changes.compared);
                         if is_at_known || block.count == ENTRIES_A_BLOCK {
                             break;
                         }
                     }
-                    block.length = Some(start.len() - records.rest().len()).filter(|&it| it > 0)?;
-                    block.hash = hash(block.length)?;
+                    block.length = Some(end(&records) - offset).filter(|&it| it > 0)?;
+                    block.hash = hash(offset, block.length)? ^ context;
                 }
             }
             position += block.count as usize;
@@ -149,6 +155,8 @@ impl Reindexed {
             // One in lower case changes what the entries mean.
             signature[0].is_ascii_uppercase().then_some(())?;
         }
+        // Unmapping a large one takes milliseconds.
+        (bytes.len() > 4 << 20).then(|| std::thread::spawn(|| drop(bytes)));
         Some(changes)
     }
 

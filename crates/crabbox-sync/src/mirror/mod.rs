@@ -25,6 +25,7 @@ use xxhash_rust::xxh3::Xxh3;
 pub(crate) use self::foresight::Foresight;
 use self::history::{Commit, History, Tips};
 use self::objects::Sorter;
+pub(crate) use self::packs::LongNotes;
 use self::packs::{Held, Packs};
 use crate::git::{Loose, USER_ATTRIBUTES, parse_id, parse_ids};
 use crate::scan::{Repository, Scan};

@@ -1,15 +1,17 @@
 //! The packs on the runner, and the laptop's note of what is in each.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
 
 use bstr::{BString, ByteSlice};
 use crabbox_core::{Context, ErrorKind, Result};
 use crabbox_runner::folder::{Access, Cursor};
 use crabbox_runner::git::{Mapped, PackWriter, map, pack_paths};
+use crabbox_runner::locked;
 use crabbox_runner::tree::{Entry, Kind, split_name};
 use crabbox_runner::wire::Change;
 use gix_hash::ObjectId;
@@ -35,11 +37,15 @@ const PACK_SETTINGS: [&str; 9] = [
     "pack.windowMemory=8m",
 ];
 
+/// The long notes that have been checked. A note's name tells its content, so none gets out of date.
+#[derive(Default)]
+pub(crate) struct LongNotes(Mutex<HashMap<PathBuf, Arc<Mapped>>>);
+
 /// What the runner's packs hold. A pack's note is the length of an id, and then the ids in order.
 #[derive(Default)]
 pub(super) struct Held {
     /// Searched where they lie, so that a commit's cost does not grow with them.
-    long_notes: Vec<Mapped>,
+    long_notes: Vec<Arc<Mapped>>,
     /// Object ids are hashes already, so this set does not hash them again.
     others: gix_hashtable::HashSet<ObjectId>,
 }
@@ -50,11 +56,15 @@ impl Held {
     }
 
     /// `None` if the note is missing, or is not the one that its name says.
-    fn add(&mut self, note: &Path) -> Option<()> {
+    fn add(&mut self, note: &Path, checked: &LongNotes) -> Option<()> {
         let is_whole = |bytes: &[u8]| note.as_os_str().as_bytes().ends_with(name_of(bytes).as_bytes());
         if note.metadata().ok()?.len() > LONG_NOTE {
-            let mapped = map(&File::open(note).ok()?).ok()?;
-            return is_whole(&mapped).then(|| self.long_notes.push(mapped));
+            let mut checked = locked(&checked.0);
+            let check = || map(&File::open(note).ok()?).ok().filter(|mapped| is_whole(mapped)).map(Arc::new);
+            let mapped = checked.get(note).cloned().or_else(check)?;
+            checked.insert(note.into(), mapped.clone());
+            self.long_notes.push(mapped);
+            return Some(());
         }
         let bytes = fs::read(note).ok().filter(|bytes| is_whole(bytes))?;
         let (&width, ids) = bytes.split_first()?;
@@ -115,7 +125,7 @@ impl Packs {
                     return None;
                 }
                 if path.ends_with(b".pack") {
-                    objects.add(&notes(transfer).join(note_name(path)))?;
+                    objects.add(&notes(transfer).join(note_name(path)), &scan.long_notes)?;
                 }
             }
             Some((paths, objects))
@@ -226,7 +236,9 @@ impl Packs {
         // Another repository's note can have the same name, and be mapped.
         _ = fs::remove_file(&file);
         let written = fs::create_dir_all(&folder).and_then(|()| fs::write(&file, note));
-        let added = written.and_then(|()| self.objects.add(&file).ok_or(io::ErrorKind::InvalidData.into()));
+        let added = written.and_then(|()| {
+            self.objects.add(&file, &LongNotes::default()).ok_or(io::ErrorKind::InvalidData.into())
+        });
         added.context(ErrorKind::Sync, || format!("write in {}", folder.display()))?;
         self.paths.extend(pack_paths(&stem));
         Ok(stem)
@@ -243,6 +255,7 @@ pub(super) fn forget_unused(transfer: &Transfer, scan: &Scan) {
         scan.repositories.iter().map(|repository| repository.full_path(b".git/objects/pack/")).collect();
     let packs = folders.iter().flat_map(|folder| transfer.tree().starting_with(folder));
     let used: HashSet<_> = packs.map(|(path, _)| note_name(path)).collect();
+    locked(&scan.long_notes.0).retain(|note, _| note.file_name().is_some_and(|name| used.contains(name)));
     for entry in fs::read_dir(notes(transfer)).into_iter().flatten().flatten() {
         if !used.contains(entry.file_name().as_os_str()) {
             _ = fs::remove_file(entry.path()).or_else(|_| fs::remove_dir_all(entry.path()));

@@ -38,6 +38,7 @@ pub struct Scan {
     overlooked: BTreeSet<BString>,
     /// Git's settings and ignore files that are not in the checkout.
     settings: Witnesses,
+    pub(crate) long_notes: crate::mirror::LongNotes,
 }
 
 /// Each path's hash, with that of its metadata.
@@ -72,6 +73,7 @@ impl Scan {
             watch,
             settings,
             overlooked,
+            long_notes: Default::default(),
         };
         scan.add(checkout.clone(), BString::default(), true)?;
         scan.owners = scan.repositories.iter().map(|repository| repository.prefix.clone()).zip(0..).collect();
