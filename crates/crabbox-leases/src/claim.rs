@@ -59,7 +59,7 @@ pub struct Claim {
     pub(crate) settled_by: u64,
     #[serde(skip_serializing_if = "is_default")]
     pub release_error: String,
-    /// A release has failed in a way that is not tried again unasked.
+    /// The mutation that releases it has been sent, and is not sent again unasked.
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) awaits_user: bool,
     /// We have asked for a start, after which its host key may differ.
@@ -167,6 +167,10 @@ impl Claim {
         if self.state() == RELEASED { Err(error) } else { Ok(()) }
     }
 
+    pub fn is_held(&self) -> bool {
+        self.hold.is_some()
+    }
+
     pub(crate) fn refuse_held(&self) -> Result<()> {
         let Some(Hold { id, .. }) = &self.hold else { return self.refuse_released() };
         let error = ErrorKind::Usage.error(format!("checkpoint {id} holds lease {}", self.lease_id));
@@ -272,6 +276,7 @@ impl Claim {
     pub(crate) fn due_at(&self) -> Option<SystemTime> {
         match self.release {
             _ if self.state() == RELEASED => Some(UNIX_EPOCH),
+            _ if self.state() == SUSPENDED => None,
             None => None,
             Some(_) if !self.detached_runs.is_empty() => self.labels.end_of_life(),
             Some(Release::AfterUse) => Some(UNIX_EPOCH),

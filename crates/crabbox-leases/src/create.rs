@@ -15,6 +15,13 @@ use crate::release::Released;
 use crate::route;
 use crate::store::{Leases, Lock};
 
+impl Order<'_> {
+    /// Whether even one that is half made is wanted.
+    fn keeps_any_machine(&self) -> bool {
+        self.keeps_failure && self.release.is_none() && self.adapter.rules.sends_once
+    }
+}
+
 impl Leases {
     /// The intent for a new lease, with a slug that no other claim has.
     fn journal(&self, order: &Order, provider: &dyn Provider, lease_id: &str) -> Result<(Claim, File)> {
@@ -22,10 +29,13 @@ impl Leases {
         let mut slug = order.slug.map_or_else(|| id::generated_slug(lease_id), id::slug);
         let wanted = order.fingerprint(provider)?;
         let fingerprint = format!("{wanted}-{slug}-{}-{}", order.ttl.as_secs(), order.idle_timeout.as_secs());
+        let is_exact = order.adapter.features.contains(&Feature::ExactSlug);
         if order.slug.is_some()
-            && self.all().0.iter().any(|other| other.slug == slug && other.lease_id != lease_id)
+            && self.all().0.iter().any(|other| {
+                other.slug == slug && other.lease_id != lease_id && (is_exact || other.state() != RELEASED)
+            })
         {
-            if order.adapter.features.contains(&Feature::ExactSlug) {
+            if is_exact {
                 let error = ErrorKind::Usage.error(format!("another lease is called {slug}"));
                 return Err(error.hint("stop it, or choose another slug"));
             }
@@ -38,7 +48,7 @@ impl Leases {
         fresh.labels.set("reuse_key", wanted);
         fresh.touch(Some(order.idle_timeout));
         // Nobody has been told of it yet, so if we die now it must go. A fixed id is known already.
-        fresh.release = order.fixed_id.is_none().then_some(Release::AfterUse);
+        fresh.release = (order.fixed_id.is_none() && !order.keeps_any_machine()).then_some(Release::AfterUse);
         fresh.fixed_create_intent = order.fixed_id.map(|_| {
             let (created_at, state, fingerprint) =
                 (fresh.claimed_at.clone(), PREPARED.into(), fingerprint.clone());
@@ -76,7 +86,11 @@ impl Leases {
         let (mut claim, users) = self.journal(order, provider, lease_id)?;
         if claim.is_ready() || (is_replay && sends_once) {
             drop(creating);
-            return self.resume(&claim, &order.request, order.reclaim);
+            let mut held = self.resume(&claim, &order.request, order.reclaim)?;
+            (!claim.is_ready())
+                .then(|| self.change(&mut held.claim, |it| it.set_release(order.release)))
+                .transpose()?;
+            return Ok(held);
         }
         (order.announce)(lease_id);
         self.caller.notify(Notice::Step(format!("leasing {} from {}", claim.slug, order.adapter.name)));
@@ -178,11 +192,19 @@ impl Leases {
     /// Releases a lease that did not become ready, unless it can be tried again or is wanted for a look.
     fn give_up(&self, order: &Order, claim: &Claim, error: Error) -> Error {
         let lease_id = &claim.lease_id;
-        let error =
-            if error.kind == ErrorKind::ResultUnknown { error.into_kind(ErrorKind::Provider) } else { error };
+        let error = match error.kind {
+            ErrorKind::ResultUnknown | ErrorKind::HalfMade if claim.sends_once() => {
+                error.into_kind(ErrorKind::NotReady)
+            }
+            ErrorKind::ResultUnknown => error.into_kind(ErrorKind::Provider),
+            _ => error,
+        };
         let may_exist = !claim.cloud_id.is_empty() || claim.settled_by > 0;
-        let is_wanted =
-            error.kind == ErrorKind::Unreachable || (order.keeps_failure && claim.sends_once() && may_exist);
+        let is_wanted = if claim.sends_once() {
+            order.keeps_any_machine() && may_exist
+        } else {
+            error.kind == ErrorKind::Unreachable
+        };
         let is_worth_keeping = order.fixed_id.is_some() || (order.release.is_none() && is_wanted);
         if is_worth_keeping && self.change(&mut claim.clone(), |claim| claim.set_release(None)).is_ok() {
             let kept = match claim.is_fixed_once() && claim.cloud_id.is_empty() {

@@ -63,7 +63,7 @@ impl Leases {
             let is_untouched = (&now.last_used_at, now.release) == (&claim.last_used_at, claim.release);
             Ok(now.state() == RELEASED || (is_untouched && self.is_free(&now.lease_id, Lock::Users)?))
         };
-        self.release_if(&claim.lease_id, Some(current), is_still)
+        self.release_if(&claim.lease_id, Some(current), false, is_still)
     }
 }
 

@@ -73,8 +73,10 @@ impl Leases {
         if claim.hold.is_some() {
             self.take_charge(lease_id, Some(current))?;
         }
-        let enter =
-            |claim: &mut Claim| self.enter(claim, request.checkout, reclaim).map(|file| users = Some(file));
+        let enter = |claim: &mut Claim| {
+            users = Some(self.enter(claim, request.checkout, reclaim)?);
+            self.note_current(claim, Some(current))
+        };
         let mut claim = self.edit(lease_id, enter)?;
         let basis = self.live_basis(&claim, Some(current))?;
         let is_located = claim.endpoint.is_some() && claim.is_ready() && claim.endpoint_basis == basis;
@@ -86,7 +88,11 @@ impl Leases {
             self.change(&mut claim, |_| {})?;
             let machine = self.require(&*provider, &mut claim)?;
             self.wake(&*provider, &mut claim, machine, false)?;
-            self.change(&mut claim, |claim| claim.endpoint_basis = basis)?;
+            let account = claim.account.is_empty().then(|| provider.account().ok()?).flatten();
+            self.change(&mut claim, |claim| {
+                claim.endpoint_basis = basis;
+                account.into_iter().for_each(|account| claim.account = account);
+            })?;
         } else if claim.endpoint.is_none() {
             let endpoint = self.standing_endpoint(&claim, current)?;
             self.change(&mut claim, |claim| claim.endpoint = Some(endpoint))?;

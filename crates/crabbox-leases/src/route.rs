@@ -145,6 +145,17 @@ impl Leases {
         )
     }
 
+    /// Records the values that are each command's own, for a warden that has to finish this command's work.
+    pub(crate) fn note_current(&self, claim: &mut Claim, current: Option<&Settings>) -> Result<()> {
+        let own = self.with_request(claim, current, |adapter, request| {
+            let own = adapter.settings.iter().filter(|setting| setting.reach == Reach::Current);
+            own.map(|it| Ok((it.key.to_owned(), request.settings.text(it)?.into())))
+                .collect::<Result<Vec<_>>>()
+        })?;
+        claim.route.settings.iter_mut().for_each(|recorded| recorded.extend(own.clone()));
+        Ok(())
+    }
+
     pub(crate) fn live_basis(&self, claim: &Claim, current: Option<&Settings>) -> Result<String> {
         self.with_request(claim, current, |adapter, request| Ok(basis(adapter, request.settings)))
     }

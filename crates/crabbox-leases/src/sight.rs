@@ -5,6 +5,7 @@ use crabbox_core::{Error, ErrorKind, Result, id};
 use crabbox_providers::{Adapter, Endpoint, Kind, Machine, Provider, Request};
 
 use crate::claim::Claim;
+use crate::release::confirm_account;
 use crate::store::{Leases, Lock};
 
 /// What is known of a lease's machine without changing it.
@@ -16,12 +17,10 @@ pub struct Sighting {
 }
 
 impl Leases {
-    /// For a fixed lease that must be neither made again nor forgotten.
+    /// For a lease that must be neither made again nor forgotten.
     pub(crate) fn unresolved(&self, claim: &Claim, why: &str) -> Error {
-        let cause = format!(
-            "the ownership of fixed lease {} is unresolved, so its claim is kept: {why}",
-            claim.lease_id
-        );
+        let cause =
+            format!("the ownership of lease {} is unresolved, so its claim is kept: {why}", claim.lease_id);
         ErrorKind::NotFound.error(cause).hint(format!(
             "look for {} at the provider; once you are sure that it is gone for good, remove {}",
             claim.identity().name(),
@@ -54,26 +53,35 @@ impl Leases {
     }
 
     pub(crate) fn require(&self, provider: &dyn Provider, claim: &mut Claim) -> Result<Machine> {
-        self.look(provider, claim)?.ok_or_else(|| {
-            let error = ErrorKind::NotFound.error(format!("the machine of lease {} is gone", claim.lease_id));
-            if claim.is_fixed_once() {
-                error
-            } else {
-                error.hint(format!("`{}` drops its claim", claim.stop_command()))
-            }
+        if let Some(machine) = self.look(provider, claim)? {
+            return Ok(machine);
+        }
+        if !self.is_free(&claim.lease_id, Lock::Create)? {
+            return Err(ErrorKind::NotReady
+                .error(format!("lease {} is still being made", claim.lease_id))
+                .hint("wait for that"));
+        }
+        confirm_account(provider, &claim.account)?;
+        let error = ErrorKind::NotFound.error(format!("the machine of lease {} is gone", claim.lease_id));
+        Err(if claim.is_fixed_once() {
+            error
+        } else {
+            error.hint(format!("`{}` drops its claim", claim.stop_command()))
         })
     }
 
-    /// `None` if the machine is gone.
-    pub fn sight(&self, claim: &mut Claim, current: &Settings) -> Result<Option<Sighting>> {
+    /// `None` if the machine is gone. One that `was_seen` a moment ago is read directly.
+    pub fn sight(&self, claim: &mut Claim, current: &Settings, was_seen: bool) -> Result<Option<Sighting>> {
         let Some(provider) = self.provider(claim, Some(current))? else {
             return Ok(Some(Sighting {
                 machine: None,
                 endpoint: Some(self.standing_endpoint(claim, current)?),
             }));
         };
-        let seen =
-            claim.draft_of.clone().map_or_else(|| self.look(&*provider, claim), |machine| Ok(Some(*machine)));
+        let polled =
+            || (was_seen && claim.sends_once()).then(|| provider.poll(&claim.identity()).ok()).flatten();
+        let known = claim.draft_of.clone().map(|machine| *machine).or_else(polled);
+        let seen = known.map_or_else(|| self.look(&*provider, claim), |machine| Ok(Some(machine)));
         let Some(machine) = seen? else { return Ok(None) };
         Ok(Some(match provider.pace() {
             Some(_) => Sighting { endpoint: machine.endpoint.clone(), machine: Some(machine) },

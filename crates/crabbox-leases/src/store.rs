@@ -10,7 +10,7 @@ use crabbox_providers::{Caller, Folders};
 use crabbox_runner::parallel::map_slices;
 use serde::Serialize;
 
-use crate::claim::Claim;
+use crate::claim::{Claim, RELEASED};
 
 const LARGEST_CLAIM: u64 = 1 << 20;
 /// Follows the provider's name in a fixed claim, so that a program that would erase one does not know it.
@@ -196,6 +196,9 @@ impl Leases {
                 || (claim.is_managed() && claim.identity().name() == name);
             is_offered(claim) && !slug.is_empty() && (id::slug(&claim.slug) == slug || is_machine)
         });
+        if found.iter().any(|claim| claim.state() != RELEASED) {
+            found.retain(|claim| claim.state() != RELEASED);
+        }
         if found.iter().any(|claim| claim.repo_root == checkout.to_string_lossy()) {
             found.retain(|claim| claim.repo_root == checkout.to_string_lossy());
         }

@@ -22,6 +22,9 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 /// After failing for this long, it leaves the rest to the next command.
 const PERSEVERANCE: Duration = Duration::from_secs(2 * 3600);
 
+/// How often it looks again for the effect of a release that it may not repeat.
+const MOST_LOOKS: u32 = 2;
+
 impl Leases {
     /// The leases that have a warden, or need one.
     pub(crate) fn watched(&self) -> Vec<String> {
@@ -32,8 +35,8 @@ impl Leases {
     /// Called under the claim's guard, as is a warden's decision to leave, so neither misses the other.
     pub(crate) fn post_warden(&self, lease_id: &str, claim: &Claim) -> Result<()> {
         let post = self.open(FOLDER, lease_id)?;
-        // For one that awaits its user, the file only has later commands warn.
-        if claim.awaits_user || post.try_lock().is_err() {
+        // For one that only its user can take further, the file just has later commands warn.
+        if (claim.awaits_user && !claim.release_error.is_empty()) || post.try_lock().is_err() {
             return Ok(());
         }
         // Where no process can stay behind, the file waits for a command that can leave one.
@@ -62,7 +65,7 @@ impl Leases {
     /// The warden's own work.
     pub fn watch_over(&self, lease_id: &str) -> Result<()> {
         crabbox_link::close_inherited_files();
-        let (mut pause, mut failing_since) = (Duration::from_millis(200), None);
+        let (mut pause, mut failing_since, mut looks) = (Duration::from_millis(200), None, 0);
         loop {
             let guard = self.lock(lease_id, Lock::Guard)?;
             let claim = self.get(lease_id)?;
@@ -70,7 +73,7 @@ impl Leases {
                 _ = fs::remove_file(self.folders.state.join(FOLDER).join(lease_id));
                 return Ok(());
             };
-            if claim.awaits_user {
+            if looks > MOST_LOOKS {
                 return Ok(());
             }
             drop(guard);
@@ -90,7 +93,8 @@ impl Leases {
                         (pause * 2).min(LONGEST_PAUSE).max(pace.map_or(Duration::ZERO, |pace| pace.interval));
                 }
                 if let Err(error) = self.release_if_due(lease_id) {
-                    self.note_failure(lease_id, &error);
+                    looks +=
+                        u32::from(self.note_failure(lease_id, &error).is_some_and(|claim| claim.awaits_user));
                     if failing_since.get_or_insert_with(Instant::now).elapsed() > PERSEVERANCE {
                         return Ok(());
                     }

@@ -168,7 +168,8 @@ impl Work<'_> {
     }
 
     fn confirm_account(&self) -> Result<()> {
-        confirm_account(self.provider, self.checkpoint.native.fact(&self.checkpoint.account_key()))
+        let bound = self.checkpoint.native.fact(&self.checkpoint.account_key());
+        confirm_account(self.provider, if bound.is_empty() { &self.claim.account } else { bound })
     }
 
     fn source(&mut self) -> Result<Machine> {
@@ -280,7 +281,9 @@ impl Work<'_> {
 
     /// Returns whether the source has just been seen as it must be for a save.
     fn stop(&mut self) -> Result<bool> {
-        let mut machine = self.source()?;
+        let is_waiting = self.phase() == Phase::Stopping && !self.sent.is_empty();
+        let mut machine =
+            if is_waiting { self.provider.poll(&self.claim.identity())? } else { self.source()? };
         if self.provider.pace().is_none() {
             return Ok(true);
         }
@@ -333,17 +336,34 @@ impl Work<'_> {
                 self.checkpoint.native = *native;
                 self.checkpoint.capture().error.clear();
                 match progress {
-                    Progress::Pending => Phase::Pending,
                     Progress::Ready if phase == Phase::Retiring => phase,
+                    _ if phase == Phase::Retiring => return Err(self.lost("is no longer ready")),
+                    Progress::Pending => Phase::Pending,
                     Progress::Ready => Phase::Ready,
                     Progress::Failed => Phase::Failed,
                 }
             }
+            _ if phase != Phase::Submitting => return Err(self.lost("is not listed any more")),
             // A retirement's save is never given up unasked, since its caller would make another.
-            _ if phase == Phase::Submitting && (!is_settled || self.checkpoint.retires()) => phase,
-            _ => Phase::Failed,
+            _ if !is_settled || self.checkpoint.retires() => phase,
+            _ => {
+                self.confirm_account()?;
+                let key = self.checkpoint.account_key();
+                (!self.claim.account.is_empty())
+                    .then(|| self.checkpoint.native.note(&key, &self.claim.account));
+                Phase::Failed
+            }
         };
         self.enter(next).map(|()| next >= Phase::Ready)
+    }
+
+    /// One listing proves too little to give a checkpoint up.
+    fn lost(&self, what: &str) -> Error {
+        let Checkpoint { id, native, .. } = &self.checkpoint;
+        let error = ErrorKind::NotFound.error(format!("the image {} of checkpoint {id} {what}", native.name));
+        error.hint(format!(
+            "check the account and try again; `crabbox checkpoint delete {id} --local-only` gives it up"
+        ))
     }
 
     /// Returns whether the source is known to be gone.
@@ -351,8 +371,9 @@ impl Work<'_> {
         self.enter(Phase::Retiring)?;
         self.confirm_account()?;
         let mut found = self.leases.look(self.provider, &mut self.claim)?;
-        let is_at_rest =
-            |machine: &Machine| matches!(machine.power, Power::Running | Power::Stopped | Power::Failed);
+        let is_at_rest = |machine: &Machine| {
+            matches!(machine.power, Power::Running | Power::Stopped | Power::Suspended | Power::Failed)
+        };
         if found.as_ref().is_some_and(is_at_rest) && self.may_send(Phase::Retiring) {
             let removed = self.provider.delete(&self.claim.identity());
             found = self.leases.look(self.provider, &mut self.claim)?;
@@ -387,7 +408,7 @@ impl Work<'_> {
             (Phase::Failed, _) => {
                 let reason = Some(self.checkpoint.capture().error.clone()).filter(|it| !it.is_empty());
                 let reason = reason.unwrap_or(format!(
-                    "its snapshot is lost, or its state is {:?}",
+                    "its snapshot has failed or never came, and its state is {:?}",
                     self.checkpoint.native.state
                 ));
                 let error = ErrorKind::NotReady.error(format!("checkpoint {id} has failed: {reason}"));

@@ -1,6 +1,6 @@
 //! Verifying and deleting checkpoints. A failed lookup is not absence, and nor is absence from an unknown account.
 
-use crabbox_core::settings::Settings;
+use crabbox_core::settings::{Reach, Settings};
 use crabbox_core::{ErrorKind, Result};
 use crabbox_providers::{Images, Presence, Progress, Provider};
 use serde::Serialize;
@@ -31,7 +31,7 @@ impl Checkpoint {
         format!("{}_account_id", self.provider)
     }
 
-    fn is_unfinished_retirement(&self) -> bool {
+    pub fn is_unfinished_retirement(&self) -> bool {
         self.retires() && !matches!(self.phase(), Some(Phase::Retired | Phase::Failed))
     }
 
@@ -88,7 +88,12 @@ fn find(
 
 impl Leases {
     fn provider_of(&self, checkpoint: &Checkpoint, current: &Settings) -> Result<Option<Box<dyn Provider>>> {
-        let Checkpoint { id, provider, route, repo, .. } = checkpoint.clone();
+        let Checkpoint { id, provider, mut route, repo, .. } = checkpoint.clone();
+        // A checkpoint can outlive the program that made it.
+        let settings = crabbox_providers::named(&provider).into_iter().flat_map(|adapter| adapter.settings);
+        for setting in settings.filter(|setting| setting.reach == Reach::Live) {
+            route.settings.as_mut().map(|recorded| recorded.remove(setting.key));
+        }
         self.provider(
             &Claim { lease_id: id, provider, route, repo_root: repo.root, ..Claim::default() },
             Some(current),
@@ -148,8 +153,9 @@ impl Leases {
     ) -> Result<bool> {
         let _reservation = self.reserve(id, false)?;
         let Some(mut checkpoint) = self.checkpoint(id)?.filter(is_meant) else { return Ok(false) };
-        // One that is stuck before it has an image can be given up, which frees its source.
-        if !(checkpoint.is_settled() && checkpoint.native.image_id.is_empty()) {
+        // One that is stuck can be given up, which frees its source. An image that has shown is then left alone.
+        let is_harmless = is_local_only || checkpoint.native.image_id.is_empty();
+        if !(checkpoint.is_settled() && is_harmless) {
             checkpoint.refuse_unfinished()?;
         }
         if checkpoint.is_native() && !is_local_only {

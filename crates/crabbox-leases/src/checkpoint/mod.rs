@@ -199,8 +199,8 @@ impl Leases {
         Ok(Reservation { _lock: lock })
     }
 
-    /// Makes the folder for a new checkpoint's files, and removes those whose command died before it wrote a record.
-    pub fn begin_checkpoint(&self, id: &str) -> Result<Reservation> {
+    /// Removes the folders whose command died before it wrote a record.
+    pub fn sweep_checkpoints(&self) {
         let is_bare =
             |id: &String| id::is_checkpoint_id(id) && !self.checkpoint_folder(id).join(RECORD).exists();
         for other in self.checkpoint_folders().filter(is_bare) {
@@ -208,6 +208,11 @@ impl Leases {
                 _ = fs::remove_dir_all(self.checkpoint_folder(&other));
             }
         }
+    }
+
+    /// Makes the folder for a new checkpoint's files.
+    pub fn begin_checkpoint(&self, id: &str) -> Result<Reservation> {
+        self.sweep_checkpoints();
         let reservation = self.reserve(id, false)?;
         let made = DirBuilder::new().recursive(true).mode(0o700).create(self.checkpoint_folder(id));
         made.map(|()| reservation).map_err(|cause| self.failed(cause))

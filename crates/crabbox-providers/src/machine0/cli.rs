@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 
 use crate::contract::{Caller, Pace};
-use crate::program::{Answer, CALL_TIMEOUT, CREATE_TIMEOUT, Call};
+use crate::program::{Answer, CALL_TIMEOUT, Call};
 
 const OUTAGES: [&str; 2] = [
     "Rate limited. Please wait a moment and try again.",
@@ -20,6 +20,8 @@ const OUTAGES: [&str; 2] = [
 ];
 const NO_LOGIN: [&str; 3] = ["not logged in", "not authenticated", "unauthorized"];
 const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
+/// A mutation that is cut off has an unknown outcome, so it gets this long whatever the settings say.
+const LEAST_PATIENCE: Duration = Duration::from_secs(30);
 const LONGEST_DIAGNOSTIC: usize = 2000;
 
 static HAS_WARNED: AtomicBool = AtomicBool::new(false);
@@ -64,7 +66,7 @@ impl Cli {
     }
 
     pub fn send(&self, words: &[&str]) -> Result<()> {
-        self.call(words, CREATE_TIMEOUT).map(drop).map_err(|error| match error.hint {
+        self.call(words, self.pace.timeout.max(LEAST_PATIENCE)).map(drop).map_err(|error| match error.hint {
             None => error.hint("it may have reached Machine0 all the same, so look before you try again"),
             Some(_) => error,
         })

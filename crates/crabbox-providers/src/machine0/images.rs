@@ -16,11 +16,15 @@ use crate::images::{Images, Native, Presence, Progress, Saving};
 const ID: &str = "machine0_image_id";
 const VERSION: &str = "machine0_image_version";
 const IS_NEW: &str = "machine0_created_image";
+/// The version's status when its snapshot was first seen ready.
+const SAVED_AS: &str = "machine0_saved_as";
 /// What the version carries, and what the record calls that.
-const TAGS: [(&str, &str); 3] = [
+const TAGS: [(&str, &str); 4] = [
     ("crabbox_checkpoint", "crabbox_checkpoint"),
     ("crabbox_lease", "crabbox_lease"),
     ("crabbox_source", "machine0_source_machine"),
+    // A retirement's id can be used again, and an earlier save can come late.
+    ("crabbox_attempt", "crabbox_attempt"),
 ];
 
 #[derive(Deserialize)]
@@ -56,8 +60,9 @@ struct Version {
 
 impl Version {
     fn is_of(&self, native: &Native) -> bool {
-        let has =
-            |(tag, fact): &(&str, &str)| self.metadata.get(*tag).is_some_and(|it| it == native.fact(fact));
+        let has = |(tag, fact): &(&str, &str)| {
+            self.metadata.get(*tag).and_then(Value::as_str).unwrap_or_default() == native.fact(fact)
+        };
         TAGS.iter().all(has)
     }
 
@@ -132,7 +137,7 @@ impl Images for Machine0 {
         };
         let is_new = self.image(&native)?.is_none();
         TAGS.iter()
-            .zip([checkpoint_id, &lease.lease_id, &lease.cloud_id])
+            .zip([checkpoint_id, &lease.lease_id, &lease.cloud_id, &format!("{:016x}", fastrand::u64(..))])
             .for_each(|(tag, it)| native.note(tag.1, it));
         native.note("machine0_image_name", native.name.clone());
         native.note(IS_NEW, is_new);
@@ -154,6 +159,12 @@ impl Images for Machine0 {
             state: state.map_or("unknown".into(), Clone::clone),
             ..native.clone()
         };
+        if native.fact(VERSION).is_empty() && details.versions.iter().any(|it| it.version < version.version) {
+            found.note(IS_NEW, false);
+        }
+        if version.progress() == Progress::Ready && native.fact(SAVED_AS).is_empty() {
+            found.note(SAVED_AS, &version.status);
+        }
         found.note(ID, &details.image.id);
         found.note(VERSION, version.version);
         for (name, amount) in [
@@ -177,6 +188,9 @@ impl Images for Machine0 {
         match (self.is_whole(native), details.versions.len()) {
             (true, 1) => self.cli.send(&["images", "rm", &native.name, "--yes"]),
             (true, _) => Err(foreign(native, "has other versions by now, which deleting it would erase")),
+            _ if native.fact(SAVED_AS) == "DRAFT" && version.status == "ACTIVE" => {
+                Err(foreign(native, "has this version as its active one by now"))
+            }
             (false, _) => self.cli.send(&[
                 "images",
                 "versions",

@@ -188,6 +188,11 @@ impl Machine0 {
             return Err(mismatch(format!("Machine0 names two different keys for {name}")));
         }
         lease.attempt.iter().try_for_each(|attempt| vm.attest(attempt))?;
+        if lease.attempt.is_some()
+            && vm.key.as_ref().is_some_and(|key| key.contradicts(&Key::recorded(&lease.labels)))
+        {
+            return Err(mismatch(format!("lease_id_conflict: {name} has another key than it was made with")));
+        }
 
         let usual = if vm.other("distribution").eq_ignore_ascii_case("nixos") { "nix" } else { "ubuntu" };
         let user = Some(vm.user.trim()).filter(|user| !user.is_empty()).unwrap_or(usual);

@@ -173,14 +173,18 @@ fn pack_index(mut objects: Vec<(Digest, u32, u64)>, pack_checksum: &[u8]) -> Vec
     index
 }
 
-/// Whether a pack or its index ends with the SHA-1 of all before. A crash or a copy then lost nothing of it.
+/// Whether a pack or its index ends with the checksum of all before. A crash or a copy then lost nothing of it.
 pub(crate) fn has_right_checksum(cursor: &mut Cursor, path: &[u8]) -> io::Result<bool> {
-    let (metadata, mut content) = cursor.open(path)?;
-    let (mut sum, mut last) = (Sha1::new(), Vec::new());
-    cursor.read(&mut content, metadata.size.saturating_sub(20), |piece| {
+    Ok(ends_with_sum::<Sha1>(cursor, path)? || ends_with_sum::<sha2::Sha256>(cursor, path)?)
+}
+
+fn ends_with_sum<D: sha1::Digest>(cursor: &mut Cursor, path: &[u8]) -> io::Result<bool> {
+    let ((metadata, mut content), length) = (cursor.open(path)?, <D as sha1::Digest>::output_size() as u64);
+    let (mut sum, mut last) = (D::new(), Vec::new());
+    cursor.read(&mut content, metadata.size.saturating_sub(length), |piece| {
         sum.update(piece);
         io::Result::Ok(())
     })?;
-    cursor.read(&mut content, 20, |piece| last.write_all(piece))?;
+    cursor.read(&mut content, length, |piece| last.write_all(piece))?;
     Ok(sum.finalize()[..] == last)
 }

@@ -82,8 +82,9 @@ fn a_restore_that_cannot_finish_changes_nothing() {
     let (archive, restore) = (folder(world, &id).join("workspace.tar.gz"), format!("restore {id}"));
     world.relay().cut_after(1 << 20);
     assert_ne!(checkpoint(world, &restore).code, 0);
-    for root in ["/", "~", ".."] {
-        checkpoint(world, &format!("{restore} --workdir {root}")).fails(7, "refusing to clear");
+    for root in ["~", "..", "../.crabbox", ".crabbox/env"] {
+        checkpoint(world, &format!("{restore} --workdir {root}")).fails(2, "or go there");
+        checkpoint(world, &format!("create --workdir {root}")).fails(2, "cannot be of");
     }
     let run = world.run(&["--detach", "--", "sleep", "100"]).success().stdout;
     Outcome::of(world.crabbox(&["checkpoint", "restore", &id]).env("CRABBOX_RUN_QUEUE_TIMEOUT", "1ms"))
@@ -95,7 +96,28 @@ fn a_restore_that_cannot_finish_changes_nothing() {
     world.sh(&format!("truncate -s 100 {archive:?}"));
     checkpoint(world, &restore).fails(2, "lost its archive");
     assert_eq!(ask(world, &format!("inspect {id} --verify"))["localState"], "invalid_archive");
-    assert_eq!(world.remote("ls -A"), ".git\nlarge\nmade\n");
+    assert_eq!(world.remote("ls"), "large\nmade\n");
+}
+
+#[test]
+fn however_a_part_of_the_workspace_is_named_and_restored_nothing_stays_stale() {
+    let world = &world(Runner::Local);
+    for (from, to) in [(".", "."), ("src/..", "."), ("src", "src/"), (".", ". --clear=false")] {
+        world.sh("rm -rf src; mkdir src; echo one >src/a; touch src/b src/c");
+        world.sync();
+        let id = create(world, &format!("--workdir {from}"));
+        world.sh("echo two >src/a; rm src/b src/c; mkdir src/c; touch src/c/d");
+        world.remote("cp src/a output");
+        world.sh("echo one >src/a");
+        checkpoint(world, &format!("restore {id} --workdir {to}")).success();
+        assert_eq!(
+            world.remote("{ [ ! -e output ] || [ ! src/a -ot output ]; } && find src -type f | sort"),
+            "src/a\nsrc/c/d\n",
+            "{from} {to}"
+        );
+        checkpoint(world, &format!("restore {id} --workdir {}", world.checkout.display()))
+            .fails(2, "your checkout");
+    }
 }
 
 #[test]

@@ -33,6 +33,10 @@ pub fn all_goes(cloud: &Cloud) {
     });
 }
 
+fn failed_create(cloud: &Cloud) -> i32 {
+    if cloud.vendor == Vendor::Machine0 { 5 } else { 3 }
+}
+
 pub fn claim_file(cloud: &Cloud, lease_id: &str) -> std::path::PathBuf {
     cloud.world.home.join(format!(".local/state/crabbox/claims/{lease_id}.json"))
 }
@@ -75,10 +79,11 @@ fn a_crash_or_a_lost_reply_at_any_step_leaks_nothing_and_deletes_nothing_foreign
             ("delete", "crash-before", -1),
             ("delete", "crash-after", -1),
         ] {
-            // There a refusal proves nothing, and is not followed by another try.
-            if cloud.vendor == Vendor::Machine0 && fault == "refuse" {
+            // There a refusal proves nothing, and no call is sent again.
+            if cloud.vendor == Vendor::Machine0 && matches!(fault, "refuse" | "crash-before") {
                 continue;
             }
+            let code = if code == 3 { failed_create(cloud) } else { code };
             let creates = cloud.calls("create");
             cloud.sabotage(step, &format!("{fault} once"));
             let outcome = cloud.world.run(&["--", "true"]);
@@ -108,7 +113,7 @@ fn the_intent_is_on_disk_before_a_create_and_a_failed_lookup_is_not_absence() {
             _ => cloud.sabotage("list", "refuse"),
         }
         cloud.sabotage("create", "fail-late");
-        cloud.world.run(&["--", "true"]).fails(3, "will go on trying");
+        cloud.world.run(&["--", "true"]).fails(failed_create(cloud), "will go on trying");
         assert_eq!((cloud.machines().len(), cloud.claims().len()), (1, 1));
         assert!(crabbox(cloud, &["list"]).success().stderr.contains("is not released yet"));
         cloud.sabotage("list", "");

@@ -9,6 +9,7 @@ use crabbox_providers::Feature;
 use super::at;
 use crate::args::checkpoint::{Create, Mode, Strategy};
 use crate::commands::lease::{claim_to_use, with_lease};
+use crate::commands::run::stop::Stopper;
 use crate::project::Project;
 use crate::ui::{Ui, or_dash, print_json, print_lines};
 
@@ -101,6 +102,10 @@ fn begin(arguments: &Create, project: &Project, ui: &Ui) -> Result<Checkpoint> {
         };
     }
     if mode == Mode::Native {
+        let (ui, (farewell, lease)) = (ui.clone(), (id.clone(), claim.slug.clone()));
+        Stopper::listen(&ui)?.before_exit(move || {
+            ui.line(format!("checkpoint {farewell} may be unfinished, with {lease} stopped; see `crabbox checkpoint list --verify`"));
+        });
         let captured = leases.capture(checkpoint, &capturing(arguments, project));
         leases.checkpoint(&id)?.inspect(|_| keep_notes());
         return captured;
@@ -108,10 +113,9 @@ fn begin(arguments: &Create, project: &Project, ui: &Ui) -> Result<Checkpoint> {
     let _reservation = leases.begin_checkpoint(&id)?;
     checkpoint.kind = if mode == Mode::Recipe { Checkpoint::RECIPE } else { Checkpoint::ARCHIVE }.into();
     if mode == Mode::Archive {
-        let (archive, progress) =
-            (folder.join(ARCHIVE_FILE), |bytes| ui.progress(format!("archiving: {}", units::bytes(bytes))));
-        checkpoint.workdir = on_runner(&|site| site.pack(&archive, &progress))
-            .inspect_err(|_| _ = leases.drop_checkpoint(&id))?;
+        let archive = folder.join(ARCHIVE_FILE);
+        checkpoint.workdir =
+            on_runner(&|site| site.pack(&archive)).inspect_err(|_| _ = leases.drop_checkpoint(&id))?;
         (checkpoint.archive_path, checkpoint.archive_bytes) =
             (ARCHIVE_FILE.into(), archive.metadata().map_or(0, |it| it.len()));
         keep_notes();

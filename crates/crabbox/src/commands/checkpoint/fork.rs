@@ -47,7 +47,6 @@ fn place(
     ui: &Ui,
 ) -> Result<String> {
     let leases = project.leases();
-    ui.progress(format!("restoring {}", checkpoint.id));
     let workdir = at(held, &placing.workdir, project, |site| match checkpoint.is_native() {
         true => site.relocate(&checkpoint.workdir, &leases.checkpoint_folder(&checkpoint.id)),
         false => site.unpack(&leases.archive_of(checkpoint), placing.clear),

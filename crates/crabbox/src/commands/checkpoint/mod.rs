@@ -40,5 +40,11 @@ fn named(id: &str, project: &Project) -> Result<Checkpoint> {
 /// Does something with a folder of the lease: the workspace, unless `folder` names another.
 fn at<T>(held: &Held, folder: &str, project: &Project, work: impl FnOnce(&Site) -> Result<T>) -> Result<T> {
     let (place, workspace) = (&place(project, held), &project.workspace_name());
-    work(&Site { place, workspace, folder, patience: project.settings.duration(&keys::QUEUE_TIMEOUT) })
+    work(&Site {
+        place,
+        workspace,
+        folder,
+        patience: project.settings.duration(&keys::QUEUE_TIMEOUT),
+        notify: &|notice| project.caller.notify(notice),
+    })
 }

@@ -35,10 +35,12 @@ pub fn prune(arguments: &Prune, project: &Project, ui: &Ui) -> Result<u8> {
         let is_of =
             |family| if family == Family::Native { it.is_native() } else { it.kind == Checkpoint::ARCHIVE };
         arguments.kind.is_none_or(is_of)
+            && !it.is_unfinished_retirement()
             && is_past(&it.created_at, arguments.older_than)
             && is_past(&it.last_used_at, arguments.unused_for)
     };
     let (leases, Removal { local_only, dry_run }) = (project.leases(), &arguments.removal);
+    (!dry_run).then(|| leases.sweep_checkpoints());
     let mut meant = leases.checkpoints();
     meant.retain(|checkpoint| checkpoint.as_ref().map_or(true, is_meant));
     print_lines(meant.is_empty().then(|| "no checkpoints matched prune criteria".into()))?;

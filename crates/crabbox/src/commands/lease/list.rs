@@ -29,7 +29,12 @@ impl Row {
             Some(Address::Ssh(target)) => target.host.clone(),
             _ => String::new(),
         };
-        let status = if claim.release_error.is_empty() { claim.state() } else { "release-failed" }.to_owned();
+        let status = match () {
+            () if !claim.release_error.is_empty() => "release-failed",
+            () if claim.is_held() => "checkpointing",
+            () => claim.state(),
+        }
+        .to_owned();
         let name = claim.identity().name();
         let Claim { cloud_id, mut labels, provider, lease_id, slug, .. } = claim;
         labels.0.extend([("lease".into(), lease_id), ("slug".into(), slug)]);

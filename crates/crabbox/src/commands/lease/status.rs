@@ -7,7 +7,7 @@ use crabbox_core::labels::Labels;
 use crabbox_core::settings::Source;
 use crabbox_core::{ErrorKind, Result, units};
 use crabbox_leases::{Claim, Sighting};
-use crabbox_link::{Address, Transport};
+use crabbox_link::{Address, CHANGED_HOST_KEY, Transport};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -49,6 +49,9 @@ pub struct View {
     provider_metadata: Value,
     has_host: bool,
     ready: bool,
+    /// Why it did not let us in.
+    #[serde(skip)]
+    refusal: Option<String>,
 }
 
 impl View {
@@ -82,10 +85,11 @@ impl View {
     }
 
     /// Asks the provider and the machine, and starts nothing.
-    fn observe(mut claim: Claim, project: &Project) -> Result<Self> {
+    fn observe(mut claim: Claim, project: &Project, was_seen: bool) -> Result<Self> {
         let (leases, is_released) = (project.leases(), claim.state() == "released");
-        let sighting =
-            (!claim.is_tombstone()).then(|| leases.sight(&mut claim, &project.settings)).transpose()?;
+        let sighting = (!claim.is_tombstone())
+            .then(|| leases.sight(&mut claim, &project.settings, was_seen))
+            .transpose()?;
         let Some(Sighting { machine, endpoint }) = sighting.flatten() else {
             let state = if claim.is_ready() { MISSING } else { claim.state() };
             return Ok(Self { state: state.into(), ..Self::of(&claim, None, false) });
@@ -95,9 +99,9 @@ impl View {
         let transport =
             if machine.is_some() { transport.and_then(Result::ok) } else { transport.transpose()? };
         let check = endpoint.as_ref().and_then(|it| it.ready_check.as_deref()).unwrap_or(":");
-        let ready =
-            !is_released && transport.as_ref().is_some_and(|transport| transport.probe(check).is_ok());
-        let mut view = Self::of(&claim, transport.as_ref(), ready);
+        let probed = transport.as_ref().filter(|_| !is_released).map(|transport| transport.probe(check));
+        let mut view = Self::of(&claim, transport.as_ref(), matches!(probed, Some(Ok(()))));
+        view.refusal = probed.and_then(Result::err).map(|error| error.cause);
         if let Some(endpoint) = endpoint {
             view.ssh_fallback_ports = endpoint.fallback_ports.iter().map(u16::to_string).collect();
             if let (Address::Ssh(target), None) = (endpoint.address, transport) {
@@ -136,12 +140,15 @@ pub fn status(arguments: &Status, mut project: Project, ui: &Ui) -> Result<()> {
     let start = Instant::now();
     project.caller.deadline = arguments.wait.then(|| start + arguments.wait_timeout);
     let (project, mut claim) = (&project, claim_or_draft(arguments.lease.get(), &project, ui)?);
+    let mut was_seen = false;
     let view = loop {
-        let view = View::observe(claim.clone(), project)?;
+        let view = View::observe(claim.clone(), project, was_seen)?;
+        was_seen = !view.server_id.is_empty();
         let left = arguments.wait_timeout.saturating_sub(start.elapsed());
         if !arguments.wait
             || view.ready
             || left.is_zero()
+            || view.refusal.as_ref().is_some_and(|words| words.contains(CHANGED_HOST_KEY))
             || matches!(&*view.state, MISSING | "released" | "failed")
         {
             break view;
@@ -175,17 +182,13 @@ pub fn status(arguments: &Status, mut project: Project, ui: &Ui) -> Result<()> {
     } else {
         print_lines([format!("{} {}", view.id, pairs(fields).join(" "))])
     }?;
-    match arguments.wait && !view.ready {
-        true => {
-            Err(ErrorKind::Unreachable
-                .error(format!("{} did not become ready; it is {}", view.slug, view.state)))
-        }
-        false => Ok(()),
-    }
+    let reason = view.refusal.unwrap_or(format!("it is {}", view.state));
+    let error = ErrorKind::Unreachable.error(format!("{} did not become ready; {reason}", view.slug));
+    if arguments.wait && !view.ready { Err(error) } else { Ok(()) }
 }
 
 pub fn inspect(arguments: &Look, project: &Project, ui: &Ui) -> Result<()> {
-    let view = View::observe(claim_or_draft(arguments.lease.get(), project, ui)?, project)?;
+    let view = View::observe(claim_or_draft(arguments.lease.get(), project, ui)?, project, false)?;
     if arguments.json.is_wanted {
         return print_json(&view);
     }

@@ -73,7 +73,7 @@ fn an_error_from_new_is_checked_against_the_inventory_and_never_clears_the_attem
     laptop.once("new", Fault::lost_reply());
     laptop.ok(&WARMUP.replace(FIXED, "cbx_ffffffffffff"));
     laptop.once("new", Fault::refusal("No capacity"));
-    laptop.tries(WARMUP).fails(3, "No capacity");
+    laptop.tries(WARMUP).fails(5, "No capacity");
     is_held(&laptop);
 }
 
@@ -120,7 +120,7 @@ fn only_full_details_that_match_the_attempt_attest_a_machine() {
     // A later reading must pass too.
     laptop.plan("get", 1, 1, Fault::After(r#"printf %s "$output" | jq '.region = "uk"'"#.into()));
     laptop.tries(WARMUP).fails(4, "has the region");
-    laptop.ok(WARMUP);
+    assert_eq!(laptop.ask(&format!("{WARMUP} --keep=false"))["labels"]["keep"], "false");
     assert_eq!(laptop.mutations(), ["start", "ssh"]);
 }
 
@@ -177,6 +177,9 @@ fn a_replay_needs_the_same_intent_and_checkout_but_no_capacity_or_default_key() 
         laptop.tries(&format!("{line} {flag}")).fails(4, "lease_id_conflict");
     }
     assert!(laptop.take_calls().is_empty());
+
+    laptop.once("get", Fault::After(r#"printf %s "$output" | jq '.key.name = "other"'"#.into()));
+    laptop.tries(&line).fails(4, "another key");
 
     laptop.0.world.sh("git init -q ../other");
     let elsewhere = |flag| {

@@ -75,6 +75,11 @@ fn what_another_account_lacks_is_not_gone() {
     laptop.tries("stop dev").fails(7, "another account");
     laptop.with(|account| (account.id, account.machines) = ("account-1".into(), machines));
     crate::leases::all_goes(&laptop.0);
+
+    laptop.once("whoami", Fault::refusal("Internal error"));
+    laptop.ok("warmup --slug blind");
+    laptop.with(|account| account.machines.clear());
+    laptop.tries("stop blind").fails(7, "which one made it is not known");
 }
 
 #[test]

@@ -28,7 +28,7 @@ fn a_source_is_flushed_and_stays_stopped_until_the_snapshot_is_ready() {
     laptop.with(|account| account.delay = 3);
     let (trust, lease) = (laptop.trust(), laptop.claim()["leaseID"].take());
     let record = laptop.ask(&format!("{CREATE} --wait=false"));
-    let tags = json!({ "crabbox_checkpoint": record["id"], "crabbox_lease": lease, "crabbox_source": laptop.machine("id") });
+    let tags = json!({ "crabbox_attempt": record["native"]["metadata"]["crabbox_attempt"], "crabbox_checkpoint": record["id"], "crabbox_lease": lease, "crabbox_source": laptop.machine("id") });
     assert_eq!(
         laptop.calls("images save"),
         [format!("images save {} base --metadata {tags}", laptop.machine("name"))]
@@ -67,6 +67,8 @@ fn the_barrier_has_a_deadline_and_outlasts_the_command() {
         for line in ["run --id dev -- true", "resume dev", "stop dev"] {
             laptop.tries(line).fails(2, "until its snapshot is ready");
         }
+        laptop.once("images ls", Fault::answer("[]"));
+        laptop.tries("resume dev").fails(4, "not listed any more");
         laptop.with(|account| {
             account.delay = 1;
             account.images[0]["versions"].as_array_mut().unwrap().last_mut().unwrap()["reads"] = 0.into();
@@ -168,6 +170,9 @@ fn an_image_goes_whole_only_if_the_checkpoint_made_it_and_is_alone_in_it() {
     laptop.take_calls();
     laptop.tries(&format!("checkpoint delete {first}")).fails(2, "other versions");
     laptop.ok(&format!("checkpoint delete {second} --dry-run"));
+    laptop.with(|account| account.images[0]["versions"][1]["status"] = "ACTIVE".into());
+    laptop.tries(&format!("checkpoint delete {second}")).fails(2, "active one");
+    laptop.with(|account| account.images[0]["versions"][1]["status"] = "DRAFT".into());
     assert!(laptop.mutations().is_empty() && records(&laptop).len() == 2);
 
     laptop.once("images versions rm", Fault::lost_reply());
@@ -237,6 +242,13 @@ fn verifying_and_deleting_take_the_current_cli() {
             .contains("next=fork_or_delete")
     );
     laptop.ok(&format!("CRABBOX_MACHINE0_CLI=~/moved checkpoint delete {id}"));
+
+    laptop.ok("CRABBOX_MACHINE0_CLI=~/moved warmup --slug next");
+    laptop.once("images save", Fault::meanwhile(|account| _ = account.add_version("raced", json!({}))));
+    let id = laptop.ask("checkpoint create next --mode native --name raced")["id"].take();
+    laptop.0.world.sh("mv ~/moved ../bin/machine0");
+    laptop.ok(&format!("checkpoint delete {}", id.as_str().unwrap()));
+    assert_eq!(laptop.calls("images versions"), ["images versions rm raced 2 --yes"]);
 }
 
 #[test]
@@ -255,5 +267,9 @@ fn a_kill_at_any_call_of_a_capture_loses_no_record_and_tears_no_snapshot() {
     let listing = laptop.ok("checkpoint list --verify").stdout;
     let (images, torn) = laptop.with(|account| (account.images.len(), account.torn_snapshots));
     assert_eq!((listing.matches("next=fork_or_delete").count(), torn), (images, 0), "{listing}");
-    assert_eq!(listing.lines().count(), images + 1, "only the save that was never sent has no image");
+    assert_eq!(
+        listing.matches("next=delete_local").count(),
+        1,
+        "only the save that was never sent has no image"
+    );
 }

@@ -1,10 +1,12 @@
 //! Creating, pausing, releasing and cleaning up.
 
 use crabbox_testkit::{Fault, wait_until};
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::{FIXED, Laptop};
 use crate::leases::edit_claim;
+use crate::running::{HOLD, Run};
 
 #[test]
 fn a_new_machine_is_polled_by_name_until_it_runs() {
@@ -16,6 +18,11 @@ fn a_new_machine_is_polled_by_name_until_it_runs() {
     let (calls, get) = (laptop.take_calls(), format!("get {} --json", laptop.machine("name")));
     assert_eq!(calls[calls.iter().position(|call| call.starts_with("new")).unwrap() + 1..][..4], [&*get; 4]);
     assert_eq!((&view["host"], &view["sshPort"]), (&json!(laptop.machine("ip")), &json!("22")));
+
+    laptop.with(|account| account.set_status(0, "STOPPED"));
+    laptop.0.world.sh(&format!("machine0 start {}", laptop.machine("name")));
+    laptop.tries("status --wait").fails(5, "IDENTIFICATION HAS CHANGED");
+    assert_eq!((laptop.calls("ls").len(), laptop.calls("get").len()), (1, 3));
 }
 
 #[test]
@@ -33,13 +40,13 @@ fn a_create_that_fails_is_rolled_back_unless_keep_is_explicit() {
         assert!(laptop.mutations() == ["new", "rm"] && laptop.0.claims().is_empty(), "{words}");
     }
     laptop.once("new", Fault::lost_reply());
-    laptop.tries("warmup").fails(3, "socket hang up");
+    laptop.tries("warmup").fails(5, "socket hang up");
     assert_eq!(laptop.mutations(), ["new", "rm"]);
 
     laptop.with(|account| account.quirks = json!({ "next": "ERRORED" }));
     laptop.tries("warmup --keep").fails(5, "is kept");
     laptop.once("new", Fault::lost_reply());
-    laptop.tries("run --keep -- true").fails(3, "is kept");
+    laptop.tries("run --keep -- true").fails(5, "is kept");
     assert_eq!(laptop.mutations(), ["new", "new"]);
     laptop.ok("stop --all --machine0-release-policy destroy");
     assert!(laptop.0.machines().is_empty());
@@ -131,6 +138,7 @@ fn cleanup_takes_what_is_down_or_long_idle_and_is_not_kept() {
         ("malformed", "RUNNING", "soon".into(), 60),
         ("x-idle", "RUNNING", format!(" {} ", hours_ago(13)), 60),
         ("x-stopped", "STOPPED", hours_ago(0), 60),
+        ("x-suspended", "SUSPENDED", hours_ago(0), 60),
         ("x-errored", "ERRORED", hours_ago(0), 60),
     ];
     for (position, (slug, status, used, idle)) in cases.into_iter().enumerate() {
@@ -147,10 +155,10 @@ fn cleanup_takes_what_is_down_or_long_idle_and_is_not_kept() {
     edit_claim(&laptop.0, FIXED, |claim| claim["labels"]["keep"] = "false".into());
     laptop.with(|account| {
         account.add_stranger("crabbox-stray-00000000");
-        account.set_status(9, "STOPPED");
+        account.set_status(10, "STOPPED");
     });
     laptop.take_calls();
-    assert!(laptop.ok("cleanup --dry-run").stdout.lines().count() == 3 && laptop.mutations().is_empty());
+    assert!(laptop.ok("cleanup --dry-run").stdout.lines().count() == 4 && laptop.mutations().is_empty());
     laptop.ok("cleanup");
     let left = laptop.0.machines();
     assert!(left.len() == 7 && !left.iter().any(|name| name.contains("-x-")), "{left:?}");
@@ -165,19 +173,73 @@ fn a_kill_at_any_call_of_a_one_shot_run_leaks_nothing_and_takes_nothing_foreign(
     laptop.ok("run -- true");
     let calls = laptop.take_calls();
     for (position, call) in calls.iter().enumerate() {
-        for is_after in [true, false].into_iter().take(if call.starts_with("rm") { 2 } else { 1 }) {
-            laptop.plan("", position, 1, Fault::crash(is_after));
-            assert_eq!(laptop.tries("run -- true").code, -1, "{call}");
-            wait_until(&format!("all is settled after {call}"), || laptop.0.wardens().is_empty());
-            assert!(
-                laptop.0.claims().is_empty()
-                    && laptop.0.machines() == ["theirs"]
-                    && laptop.calls("new").len() <= 1,
-                "{call}"
-            );
-            laptop.take_calls();
-        }
+        laptop.plan("", position, 1, Fault::crash(true));
+        assert_eq!(laptop.tries("run -- true").code, -1, "{call}");
+        wait_until(&format!("all is settled after {call}"), || laptop.0.wardens().is_empty());
+        assert!(laptop.0.claims().is_empty() && laptop.0.machines() == ["theirs"], "{call}");
+        assert!(matches!(laptop.mutations()[..], [] | ["new", "rm"]), "{call}");
     }
+    // Whether this one was sent cannot be told, so it is left to the user.
+    laptop.once("rm", Fault::crash(false));
+    laptop.tries("run -- true");
+    wait_until("its warden has given up", || laptop.0.wardens().is_empty());
+    laptop.tries("cleanup").fails(7, "is not released yet");
+    assert_eq!(laptop.mutations(), ["new", "rm"]);
+    laptop.ok("stop --all --machine0-release-policy suspend");
+    laptop.ok("stop --all");
+    assert!(laptop.mutations() == ["suspend", "rm"] && laptop.0.machines() == ["theirs"]);
+}
+
+#[test]
+fn a_warden_keeps_to_the_policy_and_leaves_a_paused_machine_alone() {
+    let laptop = Laptop::warm();
+    let flags = ["--id", "dev", "--stop-after", "always", "--machine0-release-policy", "suspend"];
+    let run = Run::start(&laptop.0.world, &[&flags, HOLD].concat());
+    run.says("ready");
+    run.signal(Signal::KILL);
+    wait_until("its warden is done", || laptop.0.wardens().is_empty());
+    assert_eq!(laptop.mutations(), ["suspend"]);
+
+    laptop.with(|account| account.id = "account-2".into());
+    let machines = laptop.with(|account| std::mem::take(&mut account.machines));
+    laptop.tries("stop dev --machine0-release-policy suspend").fails(2, "another account");
+    laptop.tries("run --id dev -- true").fails(2, "another account");
+    assert!(laptop.0.wardens().is_empty());
+    laptop.with(|account| (account.id, account.machines) = ("account-1".into(), machines));
+
+    laptop.ok("warmup --slug idle --keep=false");
+    laptop.ok("pause idle");
+    wait_until("its warden has left", || laptop.0.wardens().is_empty());
+    laptop.ok("resume idle");
+    assert_eq!(laptop.0.wardens().len(), 1);
+}
+
+#[test]
+fn an_interrupted_or_unreachable_create_follows_the_same_rule_for_keep() {
+    let laptop = Laptop::new();
+    laptop.with(|account| account.quirks = json!({ "defaultSSHUsername": "stranger" }));
+    laptop.tries("CRABBOX_READY_TIMEOUT=1ms warmup").fails(5, "was not ready");
+    assert_eq!(laptop.mutations(), ["new", "ssh", "rm"]);
+    laptop.with(|account| account.delay = u64::MAX);
+    for (words, left) in [(&["warmup"][..], 0), (&["warmup", "--keep"], 1)] {
+        let mut run = Run::of(Run::piped(&mut laptop.0.world.crabbox(words))).watched();
+        wait_until("it is being made", || laptop.calls("get").len() > 1);
+        run.signal(Signal::INT);
+        run.child.wait().unwrap();
+        wait_until("all is settled", || laptop.0.wardens().is_empty());
+        assert_eq!(laptop.0.machines().len(), left);
+        laptop.take_calls();
+    }
+}
+
+#[test]
+fn a_refused_create_leaves_its_slug_free() {
+    let laptop = Laptop::new();
+    laptop.once("new", Fault::refusal("No capacity"));
+    laptop.tries("warmup --slug dev").fails(5, "may yet appear");
+    assert_eq!(laptop.ask("warmup --slug dev")["slug"], "dev");
+    laptop.ok("stop dev");
+    assert!(laptop.0.machines().is_empty());
 }
 
 #[test]

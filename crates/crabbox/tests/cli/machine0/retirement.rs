@@ -44,12 +44,12 @@ fn a_retirement_is_replayed_until_its_source_is_gone_and_nothing_else_takes_that
     ] {
         laptop.tries(&line.replace("{}", FIXED)).fails(2, "chk_mine holds lease");
     }
-    for line in ["fork chk_mine", "delete chk_mine", "delete chk_mine --local-only", "prune --older-than 1ms"]
-    {
+    for line in ["fork chk_mine", "delete chk_mine", "delete chk_mine --local-only"] {
         laptop.tries(&format!("checkpoint {line}")).fails(2, "has yet to retire");
     }
     let claim = laptop.claim();
     laptop.ok("cleanup");
+    assert!(laptop.ok("checkpoint prune --older-than 1ms").stdout.starts_with("no checkpoints"));
     assert!(
         laptop.ask("status")["state"] == "stopped"
             && laptop.claim() == claim
@@ -64,6 +64,8 @@ fn a_retirement_is_replayed_until_its_source_is_gone_and_nothing_else_takes_that
         assert_eq!(phase(&laptop), "retiring");
     }
     laptop.with(|account| account.set_status(0, "STOPPED"));
+    laptop.once("images ls", Fault::answer("[]"));
+    laptop.tries(RETIRE).fails(4, "not listed any more");
     assert_eq!([phase(&laptop), phase(&laptop)], ["retired"; 2]);
     assert_eq!(
         (laptop.mutations(), &laptop.claim()["fixedCreateIntent"]["state"]),
@@ -156,6 +158,20 @@ fn a_kill_or_a_lost_reply_at_any_call_of_a_retirement_is_reconciled() {
         laptop.with(|account| (account.machines.len(), account.images.len(), account.torn_snapshots)),
         (0, calls.len() + 4, 0)
     );
+}
+
+#[test]
+fn an_id_that_is_used_again_never_takes_the_earlier_save_for_its_own() {
+    let mut laptop = laptop();
+    laptop.set("createTimeout", "1s");
+    laptop.with(|account| account.delay = 0);
+    laptop.plan("images save", 0, 2, Fault::refusal("Gateway timeout"));
+    assert_eq!(phase(&laptop), "submitting");
+    let late = laptop.calls("images save").remove(0).replace("--metadata ", "--metadata '");
+    wait_until("it can be given up", || laptop.tries("checkpoint delete chk_mine").code == 0);
+    assert_eq!(phase(&laptop), "submitting");
+    laptop.0.world.sh(&format!("machine0 {late}'"));
+    assert!(phase(&laptop) == "submitting" && laptop.calls("rm").is_empty());
 }
 
 #[test]

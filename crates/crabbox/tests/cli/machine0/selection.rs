@@ -8,7 +8,7 @@ use super::Laptop;
 /// What `new` is asked for, without making a machine.
 fn asked(laptop: &Laptop, line: &str) -> String {
     laptop.once("new", Fault::refusal("Regional capacity is exhausted"));
-    laptop.tries(&format!("{line} --keep")).fails(3, "Regional capacity is exhausted");
+    laptop.tries(&format!("{line} --keep")).fails(5, "Regional capacity is exhausted");
     laptop.calls("new").pop().unwrap().splitn(3, ' ').last().unwrap().into()
 }
 
@@ -169,11 +169,12 @@ fn the_size_is_checked_before_a_create_and_after_it() {
 fn selectors_neither_resize_nor_replace_a_lease() {
     let mut laptop = Laptop::warm();
     laptop.set("size", "5xl");
+    laptop.with(|account| account.machines[0]["size"] = "medium".into());
     let reused =
         laptop.ok("run --id dev --class fast --machine0-size xl --machine0-region uk --timing-json -- true");
     assert!(
         reused.stderr.contains("--class only chooses a new machine")
-            && reused.stderr.contains(" type=large ")
+            && reused.stderr.contains(" type=medium ")
     );
     assert!(laptop.mutations().is_empty());
     assert_eq!(laptop.ask("inspect dev")["serverId"], laptop.machine("id"));

@@ -3,7 +3,7 @@
 
 # checkpoint ACTION MARK NAME FOLDER PATIENCE ARGUMENT [HELPER]...
 checkpoint() {
-  action=$1 mark=$2 lease=$PWD state=$PWD/.crabbox/$3 workspace=$PWD/$3 patience=$5 argument=$6
+  action=$1 mark=$2 state=$PWD/.crabbox/$3 workspace=$PWD/$3 patience=$5 argument=$6
   aim "$4"
   shift 6
   helper=
@@ -16,6 +16,9 @@ checkpoint() {
   exec 9>>"$state/lock"
   part await_lock
   trap 'rm -f "$state/holder"' EXIT
+  [ "$action" != unpack ] || mkdir -p "$path" 2>/dev/null
+  path=$(physical "$path")
+  part printf '%s\0' "$path" "$workspace" "$(physical "$HOME")"
   "$action"
 }
 
@@ -24,6 +27,7 @@ aim() {
   # shellcheck disable=SC2088
   case $1 in '') path=$workspace ;; /*) path=$1 ;; '~' | '~/'*) path=$HOME${1#'~'} ;; *) path=$workspace/$1 ;; esac
 }
+physical() { (cd -P "$1" 2>/dev/null && pwd) || printf %s "$1"; }
 
 part() {
   { words=$("$@" 2>&1 >&3); } 3>&1
@@ -42,63 +46,58 @@ await_lock() {
 }
 
 deflate() { if [ -n "$helper" ]; then "$helper" gzip; else gzip -1; fi; }
-inflate() { if [ -n "$helper" ]; then "$helper" gunzip; else gzip -d; fi; }
+inflate() { head -c "$length" | if [ -n "$helper" ]; then "$helper" gunzip; else gzip -d; fi; }
 # both FIRST SECOND: a pipe that fails if either does.
 both() {
   rm -f "$state/piped"
   { ("$1") && : >"$state/piped"; } | "$2" && rm "$state/piped" 2>/dev/null
 }
+show_ledger() { [ ! -f "$state/ledger" ] || deflate <"$state/ledger"; }
 
-locate() { part echo "$path"; }
+locate() { :; }
 
 pack() {
-  locate
-  part pack_ledger
-  part both pack_files deflate
+  part show_ledger
+  read -r _ && part both pack_files deflate
 }
-pack_ledger() { [ "$path" != "$workspace" ] || [ ! -f "$state/ledger" ] || deflate <"$state/ledger"; }
 pack_files() {
   cd "$path" 2>/dev/null || fail "there is no folder $path yet" || return
   # Whole seconds could make a build's output look as new as a later edit.
   set -- --format=posix --pax-option=delete=atime,delete=ctime
-  tar "$@" -cf /dev/null -T /dev/null 2>/dev/null || set --
-  [ -e .crabbox/env ] || [ -e .crabbox/scripts ] || [ -e .crabbox-restore ] || exec tar "$@" -cf - .
-  # Forwarded variables and uploaded scripts stay behind, and not every tar can exclude.
-  for name in ./* ./.[!.]* ./..?* ./.crabbox/* ./.crabbox/.[!.]*; do
-    case $name in ./.crabbox | ./.crabbox/env | ./.crabbox/scripts | ./.crabbox-restore) continue ;; esac
-    if [ -e "$name" ] || [ -L "$name" ]; then set -- "$@" "$name"; fi
-  done
-  tar -cf - "$@"
+  # GNU tar's status for a file that changed while it was read, such as a log.
+  tolerated=1
+  tar "$@" -cf /dev/null -T /dev/null 2>/dev/null || { tolerated=0 && set --; }
+  if [ -e .crabbox/env ] || [ -e .crabbox/scripts ] || [ -e .crabbox-restore ]; then
+    # Forwarded variables and uploaded scripts stay behind, and not every tar can exclude.
+    for name in ./* ./.[!.]* ./..?* ./.crabbox/* ./.crabbox/.[!.]*; do
+      case $name in ./.crabbox | ./.crabbox/env | ./.crabbox/scripts | ./.crabbox-restore) continue ;; esac
+      if [ -e "$name" ] || [ -L "$name" ]; then set -- "$@" "$name"; fi
+    done
+  else
+    set -- "$@" .
+  fi
+  tar -cf - "$@" || [ $? = "$tolerated" ]
 }
 
-# The stream may start with the ledger, as .crabbox-ledger. Nothing changes until all of it is here.
+# Nothing changes until the laptop says that what has arrived was all.
 unpack() {
   stage=$path/.crabbox-restore
   [ "$path" != "$workspace" ] || stage=$state/stage
-  locate
+  part show_ledger
+  read -r length || exit
+  trap 'erase "$stage"; rm -f "$state/holder"' EXIT
   part receive
-  part adopt_ledger
-  part "$argument"
+  read -r _ && part place
 }
-receive() {
-  mkdir -p "$path" || return
-  # Not what holds the home or the lease's own folder.
-  inside=$(cd -P "$path" && pwd) || return
-  for own in "$lease" "$(cd -P "$HOME" && pwd)"; do
-    case $argument$own/ in replace"${inside%/}"/*) fail "refusing to clear $inside" || return ;; esac
-  done
-  erase "$stage" && mkdir "$stage" && both inflate extract && return
-  erase "$stage"
-  return 1
-}
+receive() { erase "$stage" && mkdir "$stage" && both inflate extract; }
 extract() { tar -xpof - -C "$stage" && cat >/dev/null; }
 
-# Until the files are in place, the ledger must know both what was synced here and what comes.
-adopt_ledger() {
-  [ -f "$stage/.crabbox-ledger" ] && mv -f "$stage/.crabbox-ledger" "$state/restored" || return 0
-  erase "$state/plain"
-  if [ -f "$state/ledger" ]; then cat "$state/ledger" && tail -n +2 "$state/restored"; else cat "$state/restored"; fi \
-    >"$state/ledger.new" && mv -f "$state/ledger.new" "$state/ledger"
+# The stream may have begun with the ledger as it will be, and with what that lacks until the files are in place.
+place() {
+  [ -f "$stage/.crabbox-ledger" ] || { "$argument"; return; }
+  mv -f "$stage/.crabbox-ledger" "$state/restored" && erase "$state/plain" &&
+    cat "$state/restored" "$stage/.crabbox-meanwhile" >"$state/ledger.new" && rm "$stage/.crabbox-meanwhile" &&
+    mv -f "$state/ledger.new" "$state/ledger" && "$argument" && mv -f "$state/restored" "$state/ledger"
 }
 replace() {
   for old in "$path"/* "$path"/.[!.]* "$path"/..?*; do [ "$old" = "$stage" ] || erase "$old" || return; done
@@ -108,19 +107,20 @@ replace() {
     elif [ -e "$new" ] || [ -L "$new" ]; then mv "$new" "$path"
     fi || return
   done
-  [ ! -f "$state/restored" ] || mv -f "$state/restored" "$state/ledger"
   rmdir "$stage"
 }
 overlay() {
-  (cd "$stage" && find . -type d ! -perm -200 -exec sh -c 'chmod u+w "$0/$1"' "$path" {} \;) 2>/dev/null
+  # What tar would stop at: a folder that cannot be written, and one where a file goes.
+  # shellcheck disable=SC2016
+  (cd "$stage" && find . -type d ! -perm -200 -exec sh -c 'for it; do chmod u+w "$0/$it"; done' "$path" {} +
+    find . ! -type d -exec sh -c 'for it; do [ ! -d "$0/$it" ] || rm -rf "$0/$it"; done' "$path" {} +) 2>/dev/null
   from() { tar -cf - -C "$stage" .; }
   into() { tar -xpof - -C "$path"; }
-  both from into && rm -f "$state/restored" && erase "$stage"
+  both from into && erase "$stage"
 }
 
 # On a machine made from an image, moves the source's folder to this lease, with what sync knows of it.
 relocate() {
-  locate
   to=$path
   aim "$argument"
   part move
