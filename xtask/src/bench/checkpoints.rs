@@ -16,6 +16,7 @@ pub fn archive(project: &Project, options: &Options, duels: &mut Table, costs: &
     relay.set_delay(std::time::Duration::from_millis(
         options.round_trip.iter().copied().max().unwrap_or_default(),
     ));
+    relay.set_rate(options.mbits.map(|mbits| mbits * 1_000_000));
     let [ours, ssh] = [Tool::Crabbox(&project.program), Tool::ListedRsync]
         .map(|tool| Contender::new(project, tool, relay.port()));
     let run = |mut command| Outcome::of(&mut command).success().stdout;

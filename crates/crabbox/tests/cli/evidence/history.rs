@@ -188,6 +188,17 @@ fn a_state_folder_of_the_first_format_opens_whole() {
     assert_eq!(crabbox(&world, &["logs", &id]).stdout, "out\n");
     assert_eq!(json(&world, &["results", &id])["failed"][0]["name"], "a");
     assert_eq!(json(&world, &["usage", "--month", "2027-01"])["usage"]["byServerType"][0]["key"], "small");
+    let checkpoint = &json(&world, &["checkpoint", "list", "--verify"])[0];
+    assert!(
+        checkpoint["record"]["name"] == "kept" && checkpoint["localState"] == "available",
+        "{checkpoint}"
+    );
+    crabbox(
+        &world,
+        &["checkpoint", "restore", checkpoint["record"]["id"].as_str().unwrap(), "--id", "local"],
+    )
+    .success();
+    assert_eq!(world.remote("ls"), "built\n", "its ledger tells that the other file was synced");
     let lease = &json(&world, &["list"])[0];
     assert!(lease["labels"]["slug"] == "kept" && lease["hourlyMicroUSD"] == 250_000, "{lease}");
 }
