@@ -297,6 +297,7 @@ impl Claim {
             cloud_id: cloud_id.clone(),
             labels: labels.clone(),
             public_key: String::new(),
+            private_host_key: String::new(),
             attempt: attempt.map(|text| serde_json::from_str(text).unwrap_or_default()),
         }
     }

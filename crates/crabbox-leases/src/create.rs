@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use crabbox_core::labels::unix_seconds;
 use crabbox_core::{Error, ErrorKind, Result, id};
 use crabbox_link::Notice;
-use crabbox_providers::{CREATE_TIMEOUT, Feature, Identity, Machine, Power, Provider};
+use crabbox_providers::{CREATE_TIMEOUT, Feature, HostKey, Identity, Machine, Power, Provider};
 
 use crate::acquire::Order;
 use crate::claim::{Claim, FixedIntent, PREPARED, PROVISIONING, RELEASED, Release};
@@ -146,6 +146,7 @@ impl Leases {
         let (name, sends_once) = (order.adapter.name, order.adapter.rules.sends_once);
         let public_key =
             provider.takes_key().then(|| self.public_key(&claim.lease_id)).transpose()?.unwrap_or_default();
+        let host_key = provider.takes_host_key().then(HostKey::generate).transpose()?.unwrap_or_default();
         let mut refusals = Vec::new();
         for server_type in types {
             let hourly = provider.hourly_price(&server_type)?;
@@ -160,6 +161,9 @@ impl Leases {
                     .0
                     .extend((!server_type.is_empty()).then(|| ("server_type".into(), server_type.clone())));
                 claim.labels.set_hourly_price(hourly);
+                claim.labels.0.extend(
+                    (!host_key.public.is_empty()).then(|| (HostKey::LABEL.into(), host_key.public.clone())),
+                );
                 (claim.account, claim.settled_by) =
                     (account, unix_seconds(SystemTime::now() + CREATE_TIMEOUT));
                 let mut attempt = provider.attempt(&server_type);
@@ -176,7 +180,11 @@ impl Leases {
                 let instead = if refusals.is_empty() { "" } else { "no capacity for that; " };
                 (order.tell)(&format!("{instead}leasing {server_type} from {name}{price}"));
             }
-            let identity = Identity { public_key: public_key.clone(), ..claim.identity() };
+            let identity = Identity {
+                public_key: public_key.clone(),
+                private_host_key: host_key.private.clone(),
+                ..claim.identity()
+            };
             match provider.create(&identity) {
                 Err(error) if error.kind == ErrorKind::NoCapacity => refusals.push(error.cause),
                 Err(error) if error.kind == ErrorKind::ResultUnknown || claim.is_fixed_once() => {

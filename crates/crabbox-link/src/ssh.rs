@@ -45,6 +45,9 @@ pub struct SshTarget {
     /// Its address may have been another machine's, so only its own file of host keys counts.
     #[serde(default)]
     pub is_disposable: bool,
+    /// Its host key, as type and data, if that is known beforehand. No other is then ever accepted.
+    #[serde(default)]
+    pub host_key: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -75,6 +78,13 @@ impl Ssh {
             .parent()
             .map_or(Ok(()), |folder| fs::DirBuilder::new().recursive(true).mode(0o700).create(folder))
             .context(ErrorKind::Other, || format!("create the folder of {}", known_hosts.display()))?;
+        if let Some(line) =
+            target.host_key.as_ref().map(|key| format!("* {}\n", key.replace(['\n', '\r'], " ")))
+            && fs::read_to_string(known_hosts).ok().as_ref() != Some(&line)
+        {
+            fs::write(known_hosts, line)
+                .context(ErrorKind::Other, || format!("write {}", known_hosts.display()))?;
+        }
         // ssh adds a new key to the first file. It prints the user's unquoted, so a space may be part of one.
         let theirs = if target.is_disposable { "" } else { own("userknownhostsfile") };
         let theirs = theirs.replace(" /", "\n/").replace(" ~", "\n~");
@@ -91,7 +101,9 @@ impl Ssh {
             format!("Ciphers={}", ciphers.join(",")),
             format!("ControlPath={}", quoted(&sockets.join(socket).to_string_lossy())),
         ];
-        if own("stricthostkeychecking") != "true" || target.is_disposable {
+        if target.host_key.is_some() {
+            chosen.push("StrictHostKeyChecking=yes".into());
+        } else if own("stricthostkeychecking") != "true" || target.is_disposable {
             chosen.push("StrictHostKeyChecking=accept-new".into());
         }
         if target.is_disposable {

@@ -47,8 +47,20 @@ pub struct Rules {
     pub sizing: Option<&'static Sizing>,
     /// Another adapter's settings that it reads too.
     pub(crate) borrowed: &'static [&'static Setting],
+    /// Set if a coordinator can make its machines.
+    pub brokering: Option<&'static Brokering>,
     /// The settings that make a new machine from a native checkpoint.
     pub fork: fn(&Native) -> Vec<(&'static Setting, String)>,
+}
+
+/// What a coordinator, and a CLI that asks one, must know of an adapter.
+pub struct Brokering {
+    /// The fields of a create request that stand for one of its settings.
+    pub fields: &'static [(&'static str, &'static Setting)],
+    /// The variables that the coordinator lacks for it.
+    pub missing: fn() -> Vec<&'static str>,
+    /// What an hour of a type is taken to cost if the provider cannot be asked.
+    pub usual_price: fn(&str) -> Micros,
 }
 
 impl Rules {
@@ -58,6 +70,7 @@ impl Rules {
         cleanup_grace: None,
         sizing: None,
         borrowed: &[],
+        brokering: None,
         fork: |_| Vec::new(),
     };
 }
@@ -168,6 +181,9 @@ pub struct Identity {
     pub labels: Labels,
     /// At a create, the key to let in, if the provider takes one.
     pub public_key: String,
+    /// At a create, the host key that the machine is to have, if the provider takes one. Its public half is
+    /// the label `ssh_host_key` here, but not on the machine.
+    pub private_host_key: String,
     /// For a fixed lease, what `Provider::attempt` gave. Any other machine is refused.
     pub attempt: Option<Value>,
 }
@@ -318,6 +334,11 @@ pub trait Provider: Send + Sync {
 
     /// Whether each lease gets an SSH key of its own, at `Folders::lease_key`.
     fn takes_key(&self) -> bool {
+        false
+    }
+
+    /// Whether each machine gets a host key from us, so that not even the first login is taken on trust.
+    fn takes_host_key(&self) -> bool {
         false
     }
 

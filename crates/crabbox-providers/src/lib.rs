@@ -3,6 +3,7 @@
 mod container;
 mod contract;
 mod external;
+mod host_key;
 mod images;
 mod local;
 mod machine;
@@ -18,9 +19,10 @@ use crabbox_core::settings::{Setting, Settings, Shape, Source};
 use crabbox_core::{Error, ErrorKind, Result};
 
 pub use self::contract::{
-    Adapter, Caller, Endpoint, Feature, Folders, Identity, Kind, Machine, Pace, Power, Provider, Request,
-    Standing,
+    Adapter, Brokering, Caller, Endpoint, Feature, Folders, Identity, Kind, Machine, Pace, Power, Provider,
+    Request, Standing,
 };
+pub use self::host_key::HostKey;
 pub use self::images::{Images, Native, Presence, Progress, Saving};
 pub use self::machine::{CLASS, SHAPE, TARGET, TYPE, asked_type};
 pub use self::program::CREATE_TIMEOUT;

@@ -86,6 +86,7 @@ fn resolve(request: &Request) -> Result<Standing> {
         known_hosts: request.folders.state.join("known_hosts").to_string_lossy().into(),
         proxy_command: None,
         is_disposable: false,
+        host_key: None,
     });
     let endpoint = Endpoint {
         fallback_ports: settings

@@ -112,6 +112,7 @@ impl Login {
                 .into(),
             proxy_command: given(self.proxy_command),
             is_disposable: true,
+            host_key: None,
         });
         Ok(Endpoint {
             address,

@@ -148,6 +148,7 @@ impl Machine0 {
             known_hosts: self.key_folder.join(HOST_KEYS).join(hash).to_string_lossy().into(),
             proxy_command: None,
             is_disposable: true,
+            host_key: None,
         };
         Endpoint {
             ready_check: Some(":".into()),

@@ -132,6 +132,7 @@ pub static ADAPTER: Adapter = Adapter {
         cleanup_grace: Some(Duration::from_secs(12 * 3600)),
         sizing: Some(&sizes::SIZING),
         borrowed: &[&SSH_KEY],
+        brokering: None,
         fork: images::fork,
     },
 };

@@ -4,11 +4,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// Each may depend only on those before it.
-const CRATES: [&str; 8] = [
+const CRATES: [&str; 9] = [
     "crabbox-core",
     "crabbox-runner",
     "crabbox-sync",
     "crabbox-link",
+    "crabbox-api",
     "crabbox-providers",
     "crabbox-leases",
     "crabbox-evidence",
