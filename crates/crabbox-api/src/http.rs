@@ -13,9 +13,17 @@ const CONNECTING: Duration = Duration::from_secs(5);
 /// Above a run's whole log, as JSON.
 const LARGEST_ANSWER: u64 = 64 << 20;
 
+#[expect(
+    deprecated,
+    reason = "it lacks post-quantum key exchange, but the other provider is a far larger C build"
+)]
+pub fn cryptography() -> Arc<rustls::crypto::CryptoProvider> {
+    rustls::crypto::ring::default_provider().into()
+}
+
 static AGENT: LazyLock<Agent> = LazyLock::new(|| {
     let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier);
-    let tls = tls.unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
+    let tls = tls.unversioned_rustls_crypto_provider(cryptography());
     let config = Agent::config_builder().tls_config(tls.build()).max_redirects(0).http_status_as_error(false);
     let config = config.timeout_connect(Some(CONNECTING)).timeout_resolve(Some(CONNECTING));
     config

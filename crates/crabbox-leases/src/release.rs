@@ -155,6 +155,7 @@ impl Leases {
         mut seen: Option<Machine>,
         may_send: bool,
     ) -> Result<bool> {
+        let sweep = |claim: &Claim| provider.sweep(&claim.identity()).map(|()| true);
         if seen.is_none() && (claim.cloud_id.is_empty() || claim.sends_once()) {
             // Taken before the lookup, so that absence is from after the create.
             let is_settled = !claim.cloud_id.is_empty()
@@ -163,14 +164,14 @@ impl Leases {
             seen = self.look(provider, claim)?;
             if seen.is_none() {
                 return if is_settled {
-                    self.confirm_absence(provider, claim).map(|()| true)
+                    self.confirm_absence(provider, claim).and_then(|()| sweep(claim))
                 } else {
                     Ok(false)
                 };
             }
         }
         if seen.is_some_and(|machine| machine.power == Power::Deleting) {
-            return Ok(true);
+            return sweep(claim);
         }
         if !may_send {
             return Err(unconfirmed());
@@ -183,7 +184,11 @@ impl Leases {
         }
         provider.delete(&claim.identity()).map(|()| true).or_else(|error| {
             match provider.find(&claim.identity()) {
-                Ok(None | Some(Machine { power: Power::Deleting, .. })) => Ok(true),
+                // It was not looked for first, so this may be another account.
+                Ok(None) if !claim.sends_once() => {
+                    self.confirm_absence(provider, claim).and_then(|()| sweep(claim))
+                }
+                Ok(None | Some(Machine { power: Power::Deleting, .. })) => sweep(claim),
                 _ => Err(error),
             }
         })

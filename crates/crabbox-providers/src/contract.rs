@@ -317,6 +317,11 @@ pub trait Provider: Send + Sync {
         Ok(())
     }
 
+    /// Removes what a create has made beside the machine, once that is gone other than by a `delete` that worked.
+    fn sweep(&self, _lease: &Identity) -> Result<()> {
+        Ok(())
+    }
+
     /// The provider's own housekeeping.
     fn tidy(&self, _is_dry_run: bool) -> Result<()> {
         Ok(())

@@ -1,6 +1,7 @@
 //! What an adapter has to say for native checkpoints. Their order, waits and ownership are the lease engine's.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use crabbox_core::Result;
 use serde::{Deserialize, Serialize};
@@ -81,5 +82,15 @@ pub trait Images {
     /// Whether removing it removes the whole image, and not only a version.
     fn is_whole(&self, _native: &Native) -> bool {
         true
+    }
+
+    /// How often an image that is pending is read, where the provider has no `Pace`.
+    fn interval(&self) -> Duration {
+        Duration::from_secs(1)
+    }
+
+    /// Whether it saves a running machine's disk from outside, and so misses what has not been flushed.
+    fn copies_live_disk(&self) -> bool {
+        false
     }
 }

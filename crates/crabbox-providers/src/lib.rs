@@ -1,8 +1,10 @@
 //! The provider contract, and the registry of adapters.
 
+mod bootstrap;
 mod container;
 mod contract;
 mod external;
+mod hetzner;
 mod host_key;
 mod images;
 mod local;
@@ -28,8 +30,14 @@ pub use self::machine::{CLASS, SHAPE, TARGET, TYPE, asked_type};
 pub use self::program::CREATE_TIMEOUT;
 pub use self::sizes::{Class, Size, Sizing};
 
-pub static ADAPTERS: [&Adapter; 5] =
-    [&local::ADAPTER, &ssh::ADAPTER, &container::ADAPTER, &external::ADAPTER, &machine0::ADAPTER];
+pub static ADAPTERS: [&Adapter; 6] = [
+    &local::ADAPTER,
+    &ssh::ADAPTER,
+    &container::ADAPTER,
+    &external::ADAPTER,
+    &machine0::ADAPTER,
+    &hetzner::ADAPTER,
+];
 
 pub static PROVIDER: Setting = Setting::new("provider", Shape::Text, "Where to run; see `crabbox providers`")
     .alias("broker.provider")

@@ -27,11 +27,13 @@ static WORK_ROOT: Setting =
 static ID: Setting = text("static.id", "CRABBOX_STATIC_ID", "A lease id, in place of one for each checkout")
     .needs_trust(|_| true);
 static NAME: Setting = text("static.name", "CRABBOX_STATIC_NAME", "The lease's slug, in place of the host's");
-static SSH_USER: Setting = text("ssh.user", "CRABBOX_SSH_USER", "The login, unless `static.user` is set");
-static SSH_PORT: Setting = text("ssh.port", "CRABBOX_SSH_PORT", "The port, unless `static.port` is set")
-    .flag("ssh-port")
-    .checked(is_port);
-static FALLBACK_PORTS: Setting =
+pub(crate) static SSH_USER: Setting =
+    text("ssh.user", "CRABBOX_SSH_USER", "The login, unless `static.user` is set");
+pub(crate) static SSH_PORT: Setting =
+    text("ssh.port", "CRABBOX_SSH_PORT", "The port, unless `static.port` is set")
+        .flag("ssh-port")
+        .checked(is_port);
+pub(crate) static FALLBACK_PORTS: Setting =
     Setting::new("ssh.fallbackPorts", Shape::List, "The ports to try if that one does not answer")
         .variable("CRABBOX_SSH_FALLBACK_PORTS")
         .clearable();

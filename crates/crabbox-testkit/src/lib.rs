@@ -3,6 +3,7 @@
 //! Everything listens on loopback only, and every function panics on failure.
 
 mod cloud;
+mod hetzner;
 mod listener;
 mod machine0;
 mod outcome;
@@ -21,6 +22,7 @@ use std::{env, thread};
 use rustix::process::{Pid, Signal, kill_process};
 
 pub use cloud::{Cloud, Vendor};
+pub use hetzner::{Hetzner, HetznerFault};
 pub use machine0::{Account, Fault, Machine0};
 pub use outcome::Outcome;
 pub use relay::Relay;

@@ -21,6 +21,8 @@ impl Listener {
         let thread = thread::spawn(move || {
             for stream in socket.incoming().take_while(|_| !stop.load(Ordering::SeqCst)).flatten() {
                 _ = stream.set_nodelay(true);
+                // Or else each connection that has ended would keep a descriptor.
+                streams.lock().unwrap().retain(|open: &TcpStream| open.peer_addr().is_ok());
                 streams.lock().unwrap().push(stream.try_clone().unwrap());
                 serve(stream);
             }

@@ -80,6 +80,11 @@ impl Sshd {
         self.listener.cut();
     }
 
+    pub(crate) fn set_host_key(&self, private: &str) {
+        fs::write(self.folder.join("host_key"), private).unwrap();
+        fs::remove_file(self.folder.join("host_key.pub")).unwrap();
+    }
+
     pub fn log(&self) -> String {
         fs::read_to_string(self.folder.join("log")).unwrap_or_default()
     }

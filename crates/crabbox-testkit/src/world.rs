@@ -117,6 +117,11 @@ impl World {
         self.environment.retain(|(name, _)| !name.starts_with("CRABBOX_"));
     }
 
+    /// For every later command.
+    pub fn set_variable(&mut self, name: &'static str, value: impl Into<OsString>) {
+        self.environment.push((name, value.into()));
+    }
+
     /// Any program, in the checkout, with the sealed environment and no input.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);

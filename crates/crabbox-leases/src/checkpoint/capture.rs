@@ -259,7 +259,7 @@ impl Work<'_> {
                 "waiting for {}, which is {step}",
                 self.checkpoint.native.name
             )));
-            thread::sleep(pace.map_or(Duration::from_secs(1), |pace| pace.interval).min(left));
+            thread::sleep(pace.map_or(self.images.interval(), |pace| pace.interval).min(left));
         }
         Ok(())
     }
@@ -285,16 +285,11 @@ impl Work<'_> {
         let mut machine =
             if is_waiting { self.provider.poll(&self.claim.identity())? } else { self.source()? };
         if self.provider.pace().is_none() {
-            return Ok(true);
+            let must_flush = self.images.copies_live_disk() && machine.power == Power::Running;
+            return must_flush.then(|| self.flush(machine)).transpose().map(|_| true);
         }
         if machine.power == Power::Running && self.may_send(Phase::Stopping) {
-            self.leases.wake(self.provider, &mut self.claim, machine, false)?;
-            let endpoint = self.claim.endpoint.as_ref().expect("it has just been located");
-            let flushed = self.leases.transport(&self.claim.lease_id, endpoint)?.probe("sync");
-            flushed.map_err(|error| Error {
-                cause: format!("cannot flush the source's disk: {}", error.cause),
-                ..error
-            })?;
+            self.flush(machine)?;
             crabbox_link::dismiss(&self.leases.folders.cache, &self.claim.lease_id, false);
             self.enter(Phase::Stopping)?;
             self.provider.poll(&self.claim.identity())?;
@@ -310,6 +305,16 @@ impl Work<'_> {
             _ => Err(ErrorKind::NotReady
                 .error(format!("{} cannot be saved: it is {}", machine.name, machine.diagnostic))),
         }
+    }
+
+    fn flush(&mut self, machine: Machine) -> Result<()> {
+        self.leases.wake(self.provider, &mut self.claim, machine, false)?;
+        let endpoint = self.claim.endpoint.as_ref().expect("it has just been located");
+        let flushed = self.leases.transport(&self.claim.lease_id, endpoint)?.probe("sync");
+        flushed.map_err(|error| Error {
+            cause: format!("cannot flush the source's disk: {}", error.cause),
+            ..error
+        })
     }
 
     fn submit(&mut self) -> Result<()> {

@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::{Machine0, Outcome, Runner, Sshd, World, installed, processes, script, signal};
+use crate::{Hetzner, Machine0, Outcome, Runner, Sshd, World, installed, processes, script, signal};
 
 const IMAGE: &str = "localhost/crabbox-test:1";
 /// Hosts differ in their limits and cgroups. These settings work on the strictest.
@@ -25,11 +25,14 @@ pub enum Vendor {
     Declared,
     /// A stand-in for Machine0's CLI, with an sshd for each machine.
     Machine0,
+    /// A fake of Hetzner's API, likewise.
+    Hetzner,
 }
 
 pub struct Cloud {
     /// First, so that its guests stop before their files go.
     machine0: Option<Machine0>,
+    hetzner: Option<Hetzner>,
     pub world: World,
     pub vendor: Vendor,
     /// The user's config, as it was last written.
@@ -48,8 +51,8 @@ fn ensure_image() {
 }
 
 impl Cloud {
-    pub const VENDORS: [Vendor; 4] =
-        [Vendor::Container, Vendor::Protocol, Vendor::Declared, Vendor::Machine0];
+    pub const VENDORS: [Vendor; 5] =
+        [Vendor::Container, Vendor::Protocol, Vendor::Declared, Vendor::Machine0, Vendor::Hetzner];
 
     pub fn new(program: impl AsRef<Path>, vendor: Vendor) -> Self {
         let mut world =
@@ -58,6 +61,12 @@ impl Cloud {
         let (root, boxes) = (world.root.clone(), world.root.join("boxes"));
         fs::create_dir(&boxes).unwrap();
         let saboteur = script(root.join("saboteur"), include_str!("saboteur.sh"));
+        let hetzner = (vendor == Vendor::Hetzner).then(|| Hetzner::start(&root.join("hetzner"), true));
+        if let Some(hetzner) = &hetzner {
+            hetzner.route(&world);
+            world.set_variable("HCLOUD_ENDPOINT", hetzner.endpoint());
+            world.set_variable("HCLOUD_TOKEN", Hetzner::TOKEN);
+        }
         let ssh = || json!({ "host": "127.0.0.1", "user": Sshd::USER, "port": world.relay().port(), "trustProviderOutput": true });
         let config = match vendor {
             Vendor::Container => {
@@ -82,6 +91,9 @@ impl Cloud {
                 );
                 json!({ "provider": "machine0", "machine0": { "cliPath": cli, "size": "large", "workRoot": "crabbox", "pollInterval": "30ms" } })
             }
+            Vendor::Hetzner => {
+                json!({ "provider": "hetzner", "ssh": { "user": Sshd::USER }, "workRoot": "crabbox" })
+            }
             Vendor::Protocol => {
                 let example =
                     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../examples/external/one-host.sh");
@@ -101,20 +113,27 @@ impl Cloud {
                 } })
             }
         };
-        // It marks this world's machines among those of the tests that run beside it.
         let mut cloud = Self {
             machine0: (vendor == Vendor::Machine0).then(|| Machine0::start(&world)),
+            hetzner,
             world,
             vendor,
             config,
         };
-        cloud.config["class"] = cloud.mark().into();
+        // It marks this world's machines among those of the tests that run beside it. Hetzner has real classes.
+        if vendor != Vendor::Hetzner {
+            cloud.config["class"] = cloud.mark().into();
+        }
         cloud.save_config();
         cloud
     }
 
     pub fn machine0(&self) -> &Machine0 {
         self.machine0.as_ref().expect("another vendor has no such account")
+    }
+
+    pub fn hetzner(&self) -> &Hetzner {
+        self.hetzner.as_ref().expect("another vendor has no such project")
     }
 
     fn mark(&self) -> String {
@@ -129,10 +148,16 @@ impl Cloud {
 
     /// `step` is `create`, `list` or `delete`. A fault that ends in `once` passes by itself, and an empty one is none.
     pub fn sabotage(&self, step: &str, fault: &str) {
-        fs::write(self.world.root.join(step), fault).unwrap();
+        match &self.hetzner {
+            Some(hetzner) => hetzner.sabotage(step, fault),
+            None => fs::write(self.world.root.join(step), fault).unwrap(),
+        }
     }
 
     pub fn calls(&self, step: &str) -> usize {
+        if let Some(hetzner) = &self.hetzner {
+            return Hetzner::calls_of(step).iter().map(|start| hetzner.calls(start)).sum();
+        }
         fs::read_to_string(self.world.root.join("calls"))
             .unwrap_or_default()
             .lines()
@@ -148,6 +173,9 @@ impl Cloud {
                 let name = |machine: &Value| machine["name"].as_str().unwrap().into();
                 return self.machine0().with(|account| account.machines.iter().map(name).collect());
             }
+            Vendor::Hetzner => {
+                return self.hetzner().servers().iter().map(|it| it["id"].to_string()).collect();
+            }
             _ => "ls ../boxes".into(),
         };
         self.world.sh(&listing).lines().map(String::from).collect()
@@ -158,6 +186,7 @@ impl Cloud {
         self.world.sh(&match self.vendor {
             Vendor::Container => format!("engine rm -f {machine}"),
             Vendor::Machine0 => format!("machine0 rm {machine} --yes"),
+            Vendor::Hetzner => return self.hetzner().remove_server(machine.parse().unwrap()),
             _ => format!("rm ../boxes/{machine}"),
         });
     }

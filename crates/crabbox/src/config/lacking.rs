@@ -7,7 +7,7 @@ const WITHOUT_BEARING: &str = "
     agentSandbox anthropicSandboxRuntime appleContainer appleVM appleVZ asciiBox aws awsLambdaMicroVM azure
     azureDynamicSessions blacksmith blaxel cloudRunSandbox cloudflare cloudflareDynamicWorkers cloudflareSandbox
     codeSandbox coder crownest cua cubeSandbox daytona digitalocean dockerSandbox e2b exeDev fastapiCloud
-    firecracker freestyle gcp githubCodespaces hetzner hostinger hyperv incus islo kubevirt lambda linode lume
+    firecracker freestyle gcp githubCodespaces hostinger hyperv incus islo kubevirt lambda linode lume
     modal morph multipass mxc namespace namespaceInstance nebius nomad nvidiaBrev openComputer
     openSandbox orgo ovh parallels phala proxmox railway runpod scaleway sealosDevbox semaphore smolvm sprites
     superserve tart tencentcloud tenki tensorlake unikraftCloud upstashBox vast vercelSandbox vultr wandb

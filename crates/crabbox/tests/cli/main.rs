@@ -9,6 +9,7 @@ mod evidence;
 mod faults;
 mod git;
 mod guards;
+mod hetzner;
 mod leases;
 mod lifecycle;
 mod link;
