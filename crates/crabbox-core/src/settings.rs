@@ -45,6 +45,8 @@ pub struct Setting {
     /// Whether `[]`, or `none` in a variable or flag, empties the list. For a count, whether zero is a value.
     pub is_clearable: bool,
     pub reach: Reach,
+    /// Its value is never shown.
+    pub is_secret: bool,
 }
 
 /// What a provider's setting means for a lease that exists.
@@ -86,6 +88,7 @@ impl Setting {
             check: |_| Ok(()),
             is_clearable: false,
             reach: Reach::Recorded,
+            is_secret: false,
         }
     }
 
@@ -119,6 +122,10 @@ impl Setting {
 
     pub const fn clearable(self) -> Self {
         Self { is_clearable: true, ..self }
+    }
+
+    pub const fn secret(self) -> Self {
+        Self { is_secret: true, ..self }
     }
 
     pub const fn reach(self, reach: Reach) -> Self {
@@ -315,7 +322,8 @@ impl Settings {
         let key = || format!("{}{}", self.prefix, setting.key);
         match (self.asks_for_trust(setting), self.source(setting)) {
             (Some(text), Some(source)) if self.trusted.get(&key()) != Some(&text) => {
-                let cause = format!("{source} sets {} to `{text}`, which needs your approval", key());
+                let shown = if setting.is_secret { "a secret".into() } else { format!("`{text}`") };
+                let cause = format!("{source} sets {} to {shown}, which needs your approval", key());
                 Err(ErrorKind::Usage.error(cause).hint("read that file, then run `crabbox config trust`"))
             }
             _ => Ok(self),

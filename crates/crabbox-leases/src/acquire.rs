@@ -9,8 +9,8 @@ use crabbox_providers::{Adapter, CLASS, Feature, Kind, Provider, Request, Standi
 
 use crate::claim::{Claim, Release};
 use crate::held::Held;
-use crate::route;
 use crate::store::{Leases, Lock};
+use crate::{route, steps};
 
 /// A lease that would reach its TTL sooner than this is not taken again by `reuse`.
 const LEAST_LIFE_LEFT: Duration = Duration::from_secs(10 * 60);
@@ -56,7 +56,10 @@ impl Order<'_> {
     /// Equal for orders that any one machine would satisfy.
     pub(crate) fn fingerprint(&self, provider: &dyn Provider) -> Result<String> {
         let wanted = match self.adapter.rules.sends_once {
-            true => serde_json::json!([self.adapter.name, provider.attempt(&self.types(provider)?.concat())]),
+            true => serde_json::json!([
+                self.adapter.name,
+                provider.attempt(&steps::types(self.adapter, self.request.settings, provider)?.concat())
+            ]),
             false => serde_json::json!([
                 self.adapter.name,
                 route::snapshot(self.adapter, self.request.settings),
@@ -81,7 +84,7 @@ impl Leases {
         let provider = match order.adapter.kind {
             Kind::Standing(_) if order.fixed_id.is_some() => return Err(order.adapter.lacks("--lease-id")),
             Kind::Standing(resolve) => return self.stand(order, resolve(&order.request)?),
-            Kind::Managed(open) => open(&order.request)?,
+            Kind::Managed(_) => order.adapter.open(&order.request)?.expect("it is managed"),
         };
         if let Some(lease_id) = order.fixed_id {
             return self.create_fixed(order, &*provider, lease_id);
@@ -154,7 +157,9 @@ impl Leases {
 
     fn create_fixed(&self, order: &Order, provider: &dyn Provider, lease_id: &str) -> Result<Held> {
         let is_safe = provider.is_idempotent() || order.adapter.rules.sends_once;
-        if !order.adapter.features.contains(&Feature::FixedLeaseId) || !is_safe {
+        if !(order.adapter.features.contains(&Feature::FixedLeaseId) || provider.coordinator().is_some())
+            || !is_safe
+        {
             return Err(order.adapter.lacks("--lease-id, as it is set up"));
         }
         if !id::is_canonical_lease_id(lease_id) {

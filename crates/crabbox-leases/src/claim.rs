@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use crabbox_core::labels::{Labels, unix_seconds};
 use crabbox_core::{Error, ErrorKind, Result, id, units};
-use crabbox_providers::{Adapter, Endpoint, Identity, Machine, Request};
+use crabbox_providers::{Adapter, Endpoint, Identity, Machine, Request, broker};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -90,6 +90,12 @@ pub(crate) struct Route {
     /// What the provider called its account or engine then.
     #[serde(rename = "routeScope", skip_serializing_if = "is_default")]
     pub scope: String,
+    /// The coordinator that has made it.
+    #[serde(rename = "coordinatorURL", skip_serializing_if = "is_default")]
+    pub broker: String,
+    /// Or the one that is only told of it.
+    #[serde(rename = "coordinatorRegistrationURL", skip_serializing_if = "is_default")]
+    pub registry: String,
 }
 
 /// The checkpoint that has charge of a machine.
@@ -136,6 +142,8 @@ impl Claim {
         if let Some(limit) = adapter.rules.longest_name {
             labels.set(&format!("{}_name", adapter.name), id::short_resource_name(lease_id, slug, limit));
         }
+        let registry =
+            request.caller.coordinator.as_ref().filter(|_| broker::only_registers(request.settings));
         let settings = Some(crate::route::snapshot(adapter, request.settings));
         Ok(Self {
             lease_id: lease_id.into(),
@@ -148,6 +156,8 @@ impl Claim {
                 root: root.into(),
                 variables: request.variables(adapter),
                 scope: String::new(),
+                broker: adapter.broker(request.settings)?.map(|client| client.url).unwrap_or_default(),
+                registry: registry.map(|client| client.url.clone()).unwrap_or_default(),
             },
             labels,
             ..Self::default()
@@ -179,6 +189,9 @@ impl Claim {
 
     pub(crate) fn unclaimed(&self) -> Error {
         let error = ErrorKind::NotFound.error(format!("the machine {} has no claim here", self.slug));
+        if self.is_brokered() {
+            return error.hint("only the machine that made it has its key, so use it from there");
+        }
         error.hint(format!(
             "if it is yours, adopt it with `crabbox ssh --provider {} --id {} --reclaim`",
             self.provider, self.slug
@@ -344,6 +357,10 @@ impl Claim {
     pub(crate) fn bind(&mut self, machine: &Machine) {
         (self.cloud_id, self.settled_by) = (machine.cloud_id.clone(), 0);
         let labels = machine.labels.0.clone();
+        if self.is_brokered() {
+            self.slug = id::slug(machine.labels.get("slug"));
+            self.labels.set("slug", &self.slug);
+        }
         if self.sends_once() {
             self.labels.0.extend(labels);
             let scope = format!("{}:{}", self.provider, self.cloud_id);

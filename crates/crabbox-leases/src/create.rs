@@ -12,8 +12,8 @@ use crate::acquire::Order;
 use crate::claim::{Claim, FixedIntent, PREPARED, PROVISIONING, RELEASED, Release};
 use crate::held::Held;
 use crate::release::Released;
-use crate::route;
 use crate::store::{Leases, Lock};
+use crate::{route, steps};
 
 impl Order<'_> {
     /// Whether even one that is half made is wanted.
@@ -77,7 +77,8 @@ impl Leases {
     }
 
     pub(crate) fn create(&self, order: &Order, provider: &dyn Provider, lease_id: &str) -> Result<Held> {
-        let (types, sends_once) = (order.types(provider)?, order.adapter.rules.sends_once);
+        let (types, sends_once) =
+            (steps::types(order.adapter, order.request.settings, provider)?, order.adapter.rules.sends_once);
         if self.get(lease_id)?.is_some_and(|claim| claim.hold.is_some()) {
             self.take_charge(lease_id, Some(order.request.settings))?;
         }
@@ -135,7 +136,6 @@ impl Leases {
         }
     }
 
-    /// Asks for each type in turn, for as long as the answer is that there is none to be had.
     fn make(
         &self,
         order: &Order,
@@ -147,9 +147,8 @@ impl Leases {
         let public_key =
             provider.takes_key().then(|| self.public_key(&claim.lease_id)).transpose()?.unwrap_or_default();
         let host_key = provider.takes_host_key().then(HostKey::generate).transpose()?.unwrap_or_default();
-        let mut refusals = Vec::new();
-        for server_type in types {
-            let hourly = provider.hourly_price(&server_type)?;
+        steps::make(order.adapter, provider, &types, |server_type, refusals| {
+            let hourly = provider.hourly_price(server_type)?;
             if sends_once {
                 provider.admit(&claim.identity())?;
             }
@@ -159,14 +158,14 @@ impl Leases {
                 claim
                     .labels
                     .0
-                    .extend((!server_type.is_empty()).then(|| ("server_type".into(), server_type.clone())));
+                    .extend((!server_type.is_empty()).then(|| ("server_type".into(), server_type.into())));
                 claim.labels.set_hourly_price(hourly);
                 claim.labels.0.extend(
                     (!host_key.public.is_empty()).then(|| (HostKey::LABEL.into(), host_key.public.clone())),
                 );
                 (claim.account, claim.settled_by) =
                     (account, unix_seconds(SystemTime::now() + CREATE_TIMEOUT));
-                let mut attempt = provider.attempt(&server_type);
+                let mut attempt = provider.attempt(server_type);
                 attempt
                     .as_object_mut()
                     .into_iter()
@@ -180,21 +179,12 @@ impl Leases {
                 let instead = if refusals.is_empty() { "" } else { "no capacity for that; " };
                 (order.tell)(&format!("{instead}leasing {server_type} from {name}{price}"));
             }
-            let identity = Identity {
+            Ok(Identity {
                 public_key: public_key.clone(),
                 private_host_key: host_key.private.clone(),
                 ..claim.identity()
-            };
-            match provider.create(&identity) {
-                Err(error) if error.kind == ErrorKind::NoCapacity => refusals.push(error.cause),
-                Err(error) if error.kind == ErrorKind::ResultUnknown || claim.is_fixed_once() => {
-                    return provider.find(&identity).ok().flatten().ok_or(error);
-                }
-                made => return made,
-            }
-        }
-        let error = ErrorKind::NoCapacity.error(format!("{name} has no capacity: {}", refusals.join("; ")));
-        Err(error.hint("try again later, or ask for another size"))
+            })
+        })
     }
 
     /// Releases a lease that did not become ready, unless it can be tried again or is wanted for a look.

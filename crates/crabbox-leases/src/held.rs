@@ -118,7 +118,9 @@ impl Leases {
             claim.touch(idle_timeout);
             Ok(())
         })?;
-        self.provider(&claim, current)?.iter().try_for_each(|provider| provider.touch(&claim.identity()))?;
+        let mut lease = claim.identity();
+        claim.is_brokered().then(|| lease.labels.set("idle_timeout_secs", claim.idle_seconds_to_tell()));
+        self.provider(&claim, current)?.iter().try_for_each(|provider| provider.touch(&lease))?;
         Ok(claim)
     }
 

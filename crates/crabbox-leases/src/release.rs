@@ -10,6 +10,7 @@ use crabbox_link::Address;
 use crabbox_providers::{Machine, Power, Provider};
 
 use crate::claim::{Claim, READY, RELEASED};
+use crate::steps::confirm_account;
 use crate::store::{Leases, Lock};
 
 pub enum Released {
@@ -155,6 +156,9 @@ impl Leases {
         mut seen: Option<Machine>,
         may_send: bool,
     ) -> Result<bool> {
+        if claim.is_brokered() {
+            return provider.delete(&claim.identity()).map(|()| true);
+        }
         let sweep = |claim: &Claim| provider.sweep(&claim.identity()).map(|()| true);
         if seen.is_none() && (claim.cloud_id.is_empty() || claim.sends_once()) {
             // Taken before the lookup, so that absence is from after the create.
@@ -182,16 +186,9 @@ impl Leases {
                 Ok(())
             })?;
         }
-        provider.delete(&claim.identity()).map(|()| true).or_else(|error| {
-            match provider.find(&claim.identity()) {
-                // It was not looked for first, so this may be another account.
-                Ok(None) if !claim.sends_once() => {
-                    self.confirm_absence(provider, claim).and_then(|()| sweep(claim))
-                }
-                Ok(None | Some(Machine { power: Power::Deleting, .. })) => sweep(claim),
-                _ => Err(error),
-            }
-        })
+        // One that was not looked for first may be missing because this is another account.
+        let confirm = || if claim.sends_once() { Ok(()) } else { self.confirm_absence(provider, claim) };
+        crate::steps::delete(provider, &claim.identity(), confirm).map(|()| true)
     }
 
     /// Fails unless the provider's lack of the machine shows that it is gone.
@@ -225,13 +222,4 @@ impl Leases {
 
 fn unconfirmed() -> Error {
     ErrorKind::Provider.error("its release was sent, and its machine is still there")
-}
-
-/// What another account lacks may well be in the `recorded` one.
-pub(crate) fn confirm_account(provider: &dyn Provider, recorded: &str) -> Result<()> {
-    if recorded.is_empty() || provider.account()?.is_some_and(|account| account == recorded) {
-        return Ok(());
-    }
-    let error = ErrorKind::Usage.error("the provider is logged in to another account than it was then");
-    Err(error.hint("log in to that account"))
 }

@@ -163,8 +163,21 @@ impl Leases {
     /// `None` for a standing machine.
     pub fn provider(&self, claim: &Claim, current: Option<&Settings>) -> Result<Option<Box<dyn Provider>>> {
         self.with_request(claim, current, |adapter, request| {
-            let Kind::Managed(open) = adapter.kind else { return Ok(None) };
-            let provider = open(request)?;
+            let client = self.caller.coordinator.clone().filter(|client| client.url == claim.route.broker);
+            let provider = match client {
+                Some(client) => Some(adapter.open_at(client, request)?),
+                None if claim.is_brokered() => {
+                    let cause = format!(
+                        "{} is from the coordinator {}, which is not set here",
+                        claim.lease_id, claim.route.broker
+                    );
+                    return Err(ErrorKind::Usage
+                        .error(cause)
+                        .hint("set CRABBOX_COORDINATOR to it, with its token"));
+                }
+                None => adapter.open(request)?,
+            };
+            let Some(provider) = provider else { return Ok(None) };
             if !claim.route.scope.is_empty() && provider.scope()? != claim.route.scope {
                 let cause = format!(
                     "{} was made on another {} account or engine than this one",

@@ -5,7 +5,8 @@ use crabbox_core::{Error, ErrorKind, Result, id};
 use crabbox_providers::{Adapter, Endpoint, Kind, Machine, Provider, Request};
 
 use crate::claim::Claim;
-use crate::release::confirm_account;
+use crate::release::Released;
+use crate::steps::confirm_account;
 use crate::store::{Leases, Lock};
 
 /// What is known of a lease's machine without changing it.
@@ -93,6 +94,15 @@ impl Leases {
 
     /// For a name that no claim has: the claim of the machine that the provider calls so, which may be only a draft.
     pub fn discover(&self, name: &str, adapter: &Adapter, request: &Request) -> Result<Option<Claim>> {
+        if let Some(client) = adapter.broker(request.settings)? {
+            let Some(machine) = adapter.open_at(client, request)?.named(name)? else { return Ok(None) };
+            let mut draft = Claim::begin(adapter, request, machine.labels.get("lease"), "")?;
+            draft.labels.0.extend(machine.labels.0.clone());
+            draft.bind(&machine);
+            return Ok(Some(
+                self.get(&draft.lease_id)?.unwrap_or(Claim { draft_of: Some(machine.into()), ..draft }),
+            ));
+        }
         let (Kind::Managed(open), true) = (&adapter.kind, adapter.rules.sends_once) else { return Ok(None) };
         let provider = open(request)?;
         if id::is_canonical_lease_id(name) {
@@ -136,12 +146,25 @@ impl Leases {
         self.all().0.into_iter().find(|claim| claim.provider == draft.provider && is_same(claim))
     }
 
+    /// A coordinator decides by itself who may release a lease, so there a draft will do.
+    pub fn release_named(&self, claim: &Claim, current: &Settings) -> Result<Released> {
+        match &claim.draft_of {
+            None => self.release(&claim.lease_id, Some(current)),
+            Some(_) if !claim.is_brokered() => Err(claim.unclaimed()),
+            Some(_) => self
+                .provider(claim, Some(current))?
+                .iter()
+                .try_for_each(|it| it.delete(&claim.identity()))
+                .map(|()| Released::Done(None)),
+        }
+    }
+
     /// Gives a machine that has no claim one, which keeps it until it is stopped.
     pub fn adopt(&self, draft: Claim, reclaim: bool, current: &Settings) -> Result<Claim> {
         if draft.draft_of.is_none() {
             return Ok(draft);
         }
-        if !reclaim {
+        if !reclaim || draft.is_brokered() {
             return Err(draft.unclaimed());
         }
         let account = self.provider(&draft, Some(current))?.and_then(|provider| provider.account().ok()?);

@@ -224,6 +224,8 @@ impl Leases {
         let before = self.read(lease_id)?;
         let (mut claim, file) = (before.clone(), self.file_of(lease_id));
         let result = change(&mut claim)?;
+        // Its courier cannot look before the guard is gone.
+        self.post_change(before.as_ref(), claim.as_ref().filter(|claim| !claim.is_tombstone()))?;
         let Some(claim) = claim else {
             return before
                 .map_or(Ok(()), |_| fs::remove_file(file))

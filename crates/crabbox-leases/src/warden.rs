@@ -36,19 +36,22 @@ impl Leases {
     pub(crate) fn post_warden(&self, lease_id: &str, claim: &Claim) -> Result<()> {
         let post = self.open(FOLDER, lease_id)?;
         // For one that only its user can take further, the file just has later commands warn.
-        if (claim.awaits_user && !claim.release_error.is_empty()) || post.try_lock().is_err() {
-            return Ok(());
-        }
-        // Where no process can stay behind, the file waits for a command that can leave one.
-        let Ok(program) = env::current_exe() else { return Ok(()) };
-        let mut command = Command::new(program);
-        command.args([WARDEN_ARGUMENT, lease_id]).arg(&self.folders.state).current_dir("/");
-        if let Ok(mut warden) =
-            detach(command.stdin(post).stdout(Stdio::null()).stderr(Stdio::null())).spawn()
-        {
-            thread::spawn(move || warden.wait());
+        if !claim.awaits_user || claim.release_error.is_empty() {
+            self.staff(post, WARDEN_ARGUMENT, lease_id);
         }
         Ok(())
+    }
+
+    /// Starts a background process that holds the lock on `post`, unless one does.
+    pub(crate) fn staff(&self, post: fs::File, argument: &str, lease_id: &str) {
+        // Where no process can stay behind, the file waits for a command that can leave one.
+        let Some(program) = post.try_lock().ok().and_then(|()| env::current_exe().ok()) else { return };
+        let mut command = Command::new(program);
+        command.args([argument, lease_id]).arg(&self.folders.state).current_dir("/");
+        if let Ok(mut child) = detach(command.stdin(post).stdout(Stdio::null()).stderr(Stdio::null())).spawn()
+        {
+            thread::spawn(move || child.wait());
+        }
     }
 
     /// Replaces the wardens that have died, and returns the leases whose release has been failing.

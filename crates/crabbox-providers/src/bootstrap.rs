@@ -22,7 +22,7 @@ pub(crate) struct Bootstrap {
     pub user: String,
     pub work_root: String,
     /// The usual one first.
-    ports: Vec<u16>,
+    pub ports: Vec<u16>,
 }
 
 /// A public key's type and data, without its comment.

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use crabbox_api::Client;
 use crabbox_core::labels::Labels;
 use crabbox_core::money::Micros;
 use crabbox_core::settings::{Setting, Settings};
@@ -134,6 +135,8 @@ pub struct Caller {
     pub deadline: Option<Instant>,
     /// The checkout whose config files it has read.
     pub checkout: Option<PathBuf>,
+    /// The one that its settings name, if the user has approved that.
+    pub coordinator: Option<Client>,
 }
 
 impl Caller {
@@ -252,6 +255,11 @@ pub trait Provider: Send + Sync {
     fn delete(&self, lease: &Identity) -> Result<()>;
     /// Says in a line that it works, or fails with what is missing.
     fn check(&self) -> Result<String>;
+
+    /// Set if it only asks a coordinator, which chooses the type and sees to the deletion.
+    fn coordinator(&self) -> Option<&Client> {
+        None
+    }
 
     /// `None` only if the provider has answered, and has no such machine.
     fn find(&self, lease: &Identity) -> Result<Option<Machine>> {

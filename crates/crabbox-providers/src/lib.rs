@@ -1,6 +1,7 @@
 //! The provider contract, and the registry of adapters.
 
 mod bootstrap;
+pub mod broker;
 mod container;
 mod contract;
 mod external;
@@ -26,7 +27,7 @@ pub use self::contract::{
 };
 pub use self::host_key::HostKey;
 pub use self::images::{Images, Native, Presence, Progress, Saving};
-pub use self::machine::{CLASS, SHAPE, TARGET, TYPE, asked_type};
+pub use self::machine::{ARCH, CLASS, NETWORK, OS, SHAPE, TARGET, TYPE, asked_type};
 pub use self::program::CREATE_TIMEOUT;
 pub use self::sizes::{Class, Size, Sizing};
 
@@ -62,6 +63,14 @@ impl Adapter {
             && sources.any(|source| matches!(source, Source::Repository(_)))
     }
 
+    /// Its provider, or the coordinator that stands for that. `None` for a standing machine.
+    pub fn open(&self, request: &Request) -> Result<Option<Box<dyn Provider>>> {
+        let Kind::Managed(open) = self.kind else { return Ok(None) };
+        self.broker(request.settings)?
+            .map_or_else(|| open(request), |client| self.open_at(client, request))
+            .map(Some)
+    }
+
     pub fn lacks(&self, what: impl Display) -> Error {
         let error = ErrorKind::Usage.error(format!("the {} provider does not support {what}", self.name));
         error.hint(format!("`crabbox providers describe {}` shows what it has", self.name))
@@ -71,6 +80,7 @@ impl Adapter {
 pub fn settings() -> impl Iterator<Item = &'static Setting> {
     [&PROVIDER, &WORK_ROOT, &machine::TARGET, &machine::NETWORK]
         .into_iter()
+        .chain(broker::SETTINGS)
         .chain(ADAPTERS.iter().flat_map(|adapter| adapter.settings).copied())
 }
 

@@ -16,18 +16,18 @@ pub static CLASS: Setting = Setting::new("class", Text, "The machine's size, whe
     .variable("CRABBOX_DEFAULT_CLASS")
     .flag("class")
     .reach(Reach::Creation);
-pub(crate) static ARCH: Setting = Setting::new("architecture", Text, "The processor's architecture")
+pub static ARCH: Setting = Setting::new("architecture", Text, "The processor's architecture")
     .choices(&["amd64", "arm64", "x86_64", "aarch64"])
     .variable("CRABBOX_ARCH")
     .flag("arch");
-pub(crate) static OS: Setting =
+pub static OS: Setting =
     Setting::new("os", Text, "The distribution, such as ubuntu:24.04").variable("CRABBOX_OS").flag("os");
 pub static TARGET: Setting = Setting::new("target", Text, "The runner's operating system")
     .alias("targetOS")
     .default("linux")
     .variable("CRABBOX_TARGET")
     .flag("target");
-pub(crate) static NETWORK: Setting = Setting::new("network", Text, "How the runner is reached")
+pub static NETWORK: Setting = Setting::new("network", Text, "How the runner is reached")
     .choices(&["auto", "public", "tailscale"])
     .default("auto")
     .variable("CRABBOX_NETWORK")

@@ -3,6 +3,8 @@
 //! Everything listens on loopback only, and every function panics on failure.
 
 mod cloud;
+mod coordinator;
+mod github;
 mod hetzner;
 mod listener;
 mod machine0;
@@ -22,6 +24,8 @@ use std::{env, thread};
 use rustix::process::{Pid, Signal, kill_process};
 
 pub use cloud::{Cloud, Vendor};
+pub use coordinator::{Coordinator, Database};
+pub use github::GitHub;
 pub use hetzner::{Hetzner, HetznerFault};
 pub use machine0::{Account, Fault, Machine0};
 pub use outcome::Outcome;

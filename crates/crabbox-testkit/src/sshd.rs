@@ -101,7 +101,7 @@ impl Drop for Sshd {
 }
 
 /// Root ignores permissions, so it would hide faults.
-fn login_ids() -> (u32, u32) {
+pub(crate) fn login_ids() -> (u32, u32) {
     if geteuid().is_root() { (NOBODY, NOBODY) } else { (geteuid().as_raw(), getegid().as_raw()) }
 }
 

@@ -3,6 +3,7 @@
 mod args;
 mod commands;
 mod config;
+mod courier;
 mod go_flags;
 mod project;
 mod recipe;
@@ -18,6 +19,7 @@ use args::{Cli, Command};
 use commands::lease::{access, end, list, prewarm, status, warmup};
 use crabbox_core::Result;
 use crabbox_leases::Leases;
+use crabbox_providers::Caller;
 use project::Project;
 use ui::Ui;
 
@@ -25,9 +27,9 @@ fn main() -> ExitCode {
     let argument = |position| std::env::args_os().nth(position).unwrap_or_default();
     let in_background = match argument(1).to_str() {
         Some(crabbox_link::LINK_ARGUMENT) => Some(crabbox_link::serve().is_ok()),
-        Some(crabbox_leases::WARDEN_ARGUMENT) => {
-            let watch = |folders| Leases::new(&folders).watch_over(&argument(2).to_string_lossy());
-            Some(config::folders().and_then(watch).is_ok())
+        Some(crabbox_leases::WARDEN_ARGUMENT) => Some(watch_over(&argument(2).to_string_lossy()).is_ok()),
+        Some(crabbox_leases::COURIER_ARGUMENT) => {
+            Some(courier::serve(&argument(2).to_string_lossy()).is_ok())
         }
         _ => None,
     };
@@ -38,6 +40,13 @@ fn main() -> ExitCode {
     let status = dispatch(&ui).unwrap_or_else(|error| ui.error(&error));
     ui.end_progress();
     ExitCode::from(status)
+}
+
+fn watch_over(lease_id: &str) -> Result<()> {
+    let folders = config::folders()?;
+    let leases = Leases::new(&folders);
+    let coordinator = leases.checkout_of(lease_id).and_then(|root| config::coordinator_for(&folders, &root));
+    leases.for_caller(Caller { coordinator, ..Caller::default() }).watch_over(lease_id)
 }
 
 fn dispatch(ui: &Ui) -> Result<u8> {
@@ -55,6 +64,7 @@ fn dispatch(ui: &Ui) -> Result<u8> {
         Command::Init(arguments) => commands::init::init(&arguments, ui)?,
         Command::Attach { run, timing_json } => return commands::attach::attach(&run, timing_json, ui),
         Command::Evidence(command) => return commands::evidence::act(command, ui),
+        Command::Team(command) => commands::team::act(command, &project()?, ui)?,
         Command::Cancel(run) => commands::attach::cancel(&run, ui)?,
         Command::Warmup(arguments) => warmup::warmup(&arguments, &project()?, ui)?,
         Command::Prewarm(arguments) => return prewarm::prewarm(&arguments, &flags, ui),

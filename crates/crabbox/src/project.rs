@@ -8,7 +8,7 @@ use bstr::BString;
 use crabbox_core::settings::{Settings, Source, Value};
 use crabbox_core::{Context, Error, ErrorKind, Result};
 use crabbox_leases::{Claim, Leases};
-use crabbox_providers::{Caller, Folders, Request};
+use crabbox_providers::{Caller, Folders, Request, broker};
 use crabbox_sync::{Checkout, Limits, Rule, Rules, Scan, Size};
 
 use crate::commands::run::notices::Notices;
@@ -59,7 +59,10 @@ impl Project {
                 }
                 loaded => loaded,
             })?;
-        project.caller.checkout.take_if(|_| !has_files.get());
+        if !has_files.get() {
+            project.caller.checkout = None;
+            project.caller.coordinator = config::coordinator_for(&project.folders, &project.root);
+        }
         Ok(project)
     }
 
@@ -74,7 +77,14 @@ impl Project {
         for claim in Leases::new(&folders).rouse_wardens() {
             ui.warn(format!("{} is not released yet: {}", claim.lease_id, claim.release_error));
         }
-        let caller = Caller { checkout: Some(root.clone()), ..Caller::default() };
+        Leases::new(&folders).rouse_couriers();
+        let coordinator = broker::client(&settings)
+            .inspect_err(|error| ui.warn(format!("ignoring the coordinator: {error}")));
+        let caller = Caller {
+            checkout: Some(root.clone()),
+            coordinator: coordinator.ok().flatten(),
+            ..Caller::default()
+        };
         let mut project = Self { current, root, pull_request: None, outside_git, folders, settings, caller };
         project.report_to(ui, false);
         Ok(project)

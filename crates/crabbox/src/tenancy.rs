@@ -201,6 +201,11 @@ impl<'a> Tenancy<'a> {
         self.held.take_if(|held| held.is_assumed).map(|held| self.leases.doubt(held)).is_some()
     }
 
+    /// To the lease's coordinator, if it has one.
+    pub fn report_run(&self, run_id: &str) -> Result<()> {
+        self.held.iter().try_for_each(|held| self.leases.post_run(&held.claim, run_id))
+    }
+
     pub fn write_output(&self, run_id: &str) -> Result<()> {
         let (Some(file), Some(Held { claim, is_fresh, .. })) = (&self.terms.lease_output, &self.held) else {
             return Ok(());

@@ -16,7 +16,7 @@ use crabbox_providers::{Images, Machine, Power, Presence, Progress, Provider, Sa
 use super::{Capture, Checkpoint, Phase};
 use crate::claim::{Claim, Hold};
 use crate::power::Fence;
-use crate::release::confirm_account;
+use crate::steps::confirm_account;
 use crate::store::{Leases, Lock};
 
 /// How long a save that gave no answer may take to show.

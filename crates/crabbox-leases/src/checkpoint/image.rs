@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::{Checkpoint, Phase};
 use crate::claim::Claim;
-use crate::release::confirm_account;
+use crate::steps::confirm_account;
 use crate::store::Leases;
 
 #[derive(Serialize)]

@@ -204,7 +204,8 @@ impl Cloud {
 impl Drop for Cloud {
     #[expect(clippy::print_stderr, reason = "the test harness shows it beside the failure")]
     fn drop(&mut self) {
-        self.wardens().into_iter().for_each(|warden| signal(warden, Signal::KILL));
+        let couriers = processes(&format!("background-courier .* {}/", self.world.home.display()));
+        self.wardens().into_iter().chain(couriers).for_each(|pid| signal(pid, Signal::KILL));
         if self.vendor == Vendor::Container {
             let remove =
                 format!("engine ps -aq --filter label=class={} | xargs -r engine rm -f", self.mark());

@@ -3,7 +3,7 @@
 mod guests;
 mod project;
 mod shapes;
-mod wire;
+pub(crate) mod wire;
 
 use std::fs::File;
 use std::io::{BufReader, Write};

@@ -7,7 +7,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde_json::{Value, json};
 
-pub(super) struct Request {
+pub(crate) struct Request {
     pub method: String,
     /// After `/v1`, with the query.
     pub target: String,
@@ -16,9 +16,9 @@ pub(super) struct Request {
 }
 
 /// A status and a body.
-pub(super) type Reply = (u16, Value);
+pub(crate) type Reply = (u16, Value);
 
-pub(super) fn refusal(status: u16, code: &str, message: &str) -> Reply {
+pub(crate) fn refusal(status: u16, code: &str, message: &str) -> Reply {
     (status, json!({ "error": { "code": code, "message": message, "details": null } }))
 }
 
@@ -52,7 +52,7 @@ impl Request {
     }
 }
 
-pub(super) fn write(mut output: &TcpStream, (status, body): &Reply) {
+pub(crate) fn write(mut output: &TcpStream, (status, body): &Reply) {
     let body = if body.is_null() { String::new() } else { body.to_string() };
     let (now, left) =
         (SystemTime::now().duration_since(UNIX_EPOCH).unwrap(), if *status == 429 { 0 } else { 3599 });
@@ -66,7 +66,7 @@ pub(super) fn write(mut output: &TcpStream, (status, body): &Reply) {
 }
 
 /// The process that holds the other end of this very connection.
-pub(super) fn caller(stream: &TcpStream) -> Option<i32> {
+pub(crate) fn caller(stream: &TcpStream) -> Option<i32> {
     let [theirs, ours] =
         [stream.peer_addr().ok()?, stream.local_addr().ok()?].map(|it| format!(":{:04X}", it.port()));
     let table = fs::read_to_string("/proc/net/tcp").ok()?;

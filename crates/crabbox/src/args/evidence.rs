@@ -183,6 +183,9 @@ pub struct Usage {
     /// In UTC, if not this one
     #[arg(long, value_name = "YYYY-MM")]
     pub month: Option<String>,
+    /// Count the leases that this machine has made, and not the coordinator's
+    #[arg(long)]
+    pub local: bool,
     /// Print JSON
     #[arg(long)]
     pub json: bool,

@@ -4,6 +4,7 @@ pub mod checkpoint;
 pub mod evidence;
 pub mod job;
 pub mod lease;
+pub mod team;
 
 use std::ffi::OsString;
 use std::num::NonZeroUsize;
@@ -107,6 +108,8 @@ pub enum Command {
     Cp(Copy),
     /// Reach a lease's loopback port from this machine
     Tunnel(Tunnel),
+    #[command(flatten)]
+    Team(team::TeamCommand),
     /// Check that a run would work
     Doctor(Doctor),
     /// Write a starter config and a skill for coding agents
@@ -317,6 +320,8 @@ pub enum ConfigAction {
     Schema,
     /// Approve the hosts, keys and folders that this repository's config names
     Trust,
+    /// Store a coordinator and its token, without trying them
+    SetBroker(team::SetBroker),
 }
 
 /// The commands that choose a provider, and so take every provider's flags.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crabbox_core::Result;
 use crabbox_core::settings::{Setting, Settings, Shape, Source, Value};
-use crabbox_providers::PROVIDER;
+use crabbox_providers::{PROVIDER, broker};
 use serde_json::{Value as Json, json};
 
 use crate::args::{self, ConfigAction};
@@ -15,7 +15,9 @@ use crate::project::Project;
 use crate::ui::{Ui, print, print_json, print_lines};
 
 /// Values that scripts also expect at the top of the JSON, with where they are in it.
-const REPEATED: [(&str, &str); 4] = [
+const REPEATED: [(&str, &str); 6] = [
+    ("coordinator", "/broker/url"),
+    ("brokerMode", "/broker/mode"),
     ("sshKey", "/ssh/key"),
     ("sshUser", "/ssh/user"),
     ("sshPort", "/ssh/port"),
@@ -33,6 +35,7 @@ pub fn act(action: Option<ConfigAction>, project: impl Fn() -> Result<Project>, 
         }
         Some(ConfigAction::Show(json)) if json.is_wanted => print_json(&as_json(&project()?.settings))?,
         Some(ConfigAction::Show(_)) => print_lines(as_lines(&project()?.settings))?,
+        Some(ConfigAction::SetBroker(arguments)) => super::team::login::set_broker(&arguments, &project()?)?,
         Some(ConfigAction::Schema) => print_json(&schema())?,
         Some(ConfigAction::Trust) => {
             let project = project()?;
@@ -49,6 +52,7 @@ pub fn act(action: Option<ConfigAction>, project: impl Fn() -> Result<Project>, 
 /// Free-form values are where people put tokens, so only the names in them show.
 fn without_secrets(setting: &Setting, value: &Value) -> Value {
     let names: Vec<String> = match (setting.shape, value) {
+        _ if setting.is_secret => return Value::Text(HIDDEN.into()),
         (Shape::Variables, Value::List(items)) => {
             items.iter().filter_map(|item| Some(item.split_once('=')?.0.into())).collect()
         }
@@ -79,6 +83,9 @@ fn as_json(settings: &Settings) -> Json {
     shown["providerSelected"] = provider.is_some().into();
     shown["providerSource"] = kind(provider.unwrap_or(&Source::Default)).into();
     shown["serverTypeExplicit"] = shown["serverType"].as_str().is_some_and(|name| !name.is_empty()).into();
+    for (name, token) in [("brokerAuth", &broker::TOKEN), ("brokerAdminAuth", &broker::ADMIN_TOKEN)] {
+        shown[name] = if settings.is_given(token) { "configured" } else { "missing" }.into();
+    }
     for (name, place) in REPEATED {
         if let Some(value) = shown.pointer(place).cloned() {
             shown[name] = value;

@@ -65,10 +65,11 @@ fn helper() -> Result<String> {
 }
 
 fn reach(project: &Project) -> Result<String> {
-    match crabbox_providers::select(&project.settings)?.0.kind {
-        Kind::Managed(open) => {
+    let (adapter, _) = crabbox_providers::select(&project.settings)?;
+    match adapter.kind {
+        Kind::Managed(_) => {
             let caller = &Caller { deadline: Some(Instant::now() + PATIENCE), ..project.caller.clone() };
-            open(&Request { caller, ..project.request() })?.check()
+            adapter.open(&Request { caller, ..project.request() })?.expect("it is managed").check()
         }
         Kind::Standing(resolve) => {
             let standing = resolve(&project.request())?;

@@ -12,4 +12,5 @@ pub mod providers;
 pub mod run;
 mod sizes;
 pub mod sync_plan;
+pub mod team;
 pub mod watch;

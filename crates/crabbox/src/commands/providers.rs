@@ -18,7 +18,7 @@ fn facts(adapter: &Adapter) -> Value {
     let mut facts = json!({
         "provider": adapter.name, "family": adapter.name, "aliases": adapter.aliases,
         "kind": if is_managed { "managed" } else { "standing" }, "summary": adapter.summary,
-        "targets": adapter.targets, "features": features, "coordinator": "never", "expiryGuarantee": adapter.guarantee,
+        "targets": adapter.targets, "features": features, "coordinator": if adapter.rules.brokering.is_some() { "supported" } else { "never" }, "expiryGuarantee": adapter.guarantee,
         "classCatalog": { "disposition": "unmapped", "profiles": [] },
     });
     if let Some(sizing) = adapter.rules.sizing {

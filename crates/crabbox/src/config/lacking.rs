@@ -15,8 +15,7 @@ const WITHOUT_BEARING: &str = "
     cache desktopEnv hostId shard external.routingFile
     capacity.availabilityZones capacity.fallback capacity.hints capacity.market capacity.regions
     capacity.strategy windows.mode
-    broker.access broker.adminToken broker.autoWebVNC broker.loginRedirectOrigins broker.mode broker.token
-    coordinatorToken
+    broker.autoWebVNC broker.loginRedirectOrigins
     actions.ephemeral actions.fields actions.job actions.ref actions.repo actions.runnerLabels
     actions.runnerVersion
     tailscale.authKeyEnv tailscale.exitNode tailscale.exitNodeAllowLanAccess tailscale.hostnameTemplate
@@ -28,17 +27,11 @@ const WITHOUT_BEARING: &str = "
 
 /// A run differs for the lack of these, so the user is told.
 const MISSED: &str = "
-    actions.workflow broker.url coordinator browser code desktop tailscale.enabled tailscale.network
+    actions.workflow browser code desktop tailscale.enabled tailscale.network
     jobs.*.browser jobs.*.code jobs.*.desktop jobs.*.hydrate.actions";
 
-pub const VARIABLES: [&str; 6] = [
-    "CRABBOX_ACTIONS_WORKFLOW",
-    "CRABBOX_BROWSER",
-    "CRABBOX_CODE",
-    "CRABBOX_COORDINATOR",
-    "CRABBOX_DESKTOP",
-    "CRABBOX_TAILSCALE",
-];
+pub const VARIABLES: [&str; 5] =
+    ["CRABBOX_ACTIONS_WORKFLOW", "CRABBOX_BROWSER", "CRABBOX_CODE", "CRABBOX_DESKTOP", "CRABBOX_TAILSCALE"];
 
 /// Each key below `prefix`, and whether it is missed.
 pub fn below(prefix: &str) -> impl Iterator<Item = (&'static str, bool)> {

@@ -1,5 +1,6 @@
 //! Layering the settings: defaults, the user's file, the repository's, variables, flags.
 
+pub mod edit;
 pub mod file;
 pub mod keys;
 mod lacking;
@@ -14,9 +15,10 @@ pub mod trust;
 use std::env;
 use std::path::{Path, PathBuf};
 
+use crabbox_api::Client;
 use crabbox_core::settings::{Setting, Settings, Shape, Source, Value, parse_switch};
 use crabbox_core::{ErrorKind, Result};
-use crabbox_providers::{Folders, TARGET, TYPE};
+use crabbox_providers::{Folders, TARGET, TYPE, broker};
 
 use self::named::{JOBS, profile};
 use self::scope::Scope;
@@ -75,6 +77,15 @@ pub fn load_without_files(folders: &Folders, root: &Path, flags: &SettingFlags, 
     layer(Vec::new(), folders, root, None, flags, ui)
 }
 
+/// For work that goes on whatever is wrong with the checkout's config.
+pub fn coordinator_for(folders: &Folders, root: &Path) -> Option<Client> {
+    let (flags, ui) = (&SettingFlags::default(), &Ui::new().muted());
+    let client = |files| broker::client(&layer(files, folders, root, None, flags, ui)?);
+    let own =
+        Vec::from_iter(sources(folders, root).into_iter().filter(|source| matches!(source, Source::User(_))));
+    client(sources(folders, root)).or_else(|_| client(own)).or_else(|_| client(Vec::new())).ok()?
+}
+
 fn layer(
     files: Vec<Source>,
     folders: &Folders,
@@ -99,7 +110,10 @@ fn layer(
         ui.warn(format!("ignoring what this version lacks: {name}"));
     }
     let variables = keys::all().filter_map(|setting| Some((setting, setting.variable?)));
-    for (setting, name) in [(&TARGET, "CRABBOX_TARGET_OS")].into_iter().chain(variables) {
+    for (setting, name) in [(&TARGET, "CRABBOX_TARGET_OS"), (&broker::ADMIN_TOKEN, "CRABBOX_ADMIN_TOKEN")]
+        .into_iter()
+        .chain(variables)
+    {
         if let Some(text) = env::var_os(name) {
             give(&mut settings, setting, &text.to_string_lossy(), Source::Variable(name), ui)?;
         }

@@ -109,7 +109,7 @@ fn help_is_short_and_a_providers_flags_are_in_its_description() {
     let stdout = |args: &[&str]| Outcome::of(&mut world.crabbox(args)).success().stdout;
     let (help, flag) = (stdout(&["run", "--help"]), "--local-container-image");
     assert!(
-        help.lines().count() <= 80 && stdout(&["--help"]).lines().count() < 50 && !help.contains(flag),
+        help.lines().count() <= 80 && stdout(&["--help"]).lines().count() < 60 && !help.contains(flag),
         "{help}"
     );
     assert!(stdout(&["providers", "describe", "docker"]).contains(flag));

@@ -20,6 +20,7 @@ mod random;
 mod resume;
 mod running;
 mod ssh;
+mod team;
 mod tidy;
 mod tree;
 mod watch;

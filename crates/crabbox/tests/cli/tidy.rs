@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// Each may depend only on those before it.
-const CRATES: [&str; 9] = [
+const CRATES: [&str; 10] = [
     "crabbox-core",
     "crabbox-runner",
     "crabbox-sync",
@@ -13,6 +13,7 @@ const CRATES: [&str; 9] = [
     "crabbox-providers",
     "crabbox-leases",
     "crabbox-evidence",
+    "crabbox-coordinator",
     "crabbox",
 ];
 const LONGEST_FILE: usize = 600;

@@ -1,27 +1,44 @@
 //! `crabbox events`. They are worked out from the record and the log, and only ever grow at the end.
 
 use bstr::ByteSlice;
+use crabbox_api::run::{self, Event};
+use crabbox_api::{Client, Time};
 use crabbox_core::{Result, units};
+use crabbox_evidence::Record;
 use crabbox_evidence::log::{Log, Piece};
-use crabbox_evidence::{History, Record, timestamp};
-use serde_json::json;
 
+use super::source::Source;
 use crate::args::evidence::Events;
-use crate::runs::without_nulls;
 use crate::ui::{Ui, print_json, print_lines};
 
-struct Event {
-    at: u64,
-    kind: &'static str,
-    phase: &'static str,
-    /// The output, or else a message.
-    text: String,
+/// `text` is the output, or else a message.
+fn event(record: &Record, seq: usize, at: u64, [kind, phase, text]: [&str; 3]) -> Event {
+    let stream = Some(kind.to_owned()).filter(|kind| matches!(&**kind, "stdout" | "stderr"));
+    let about_lease = |text: &String| kind.starts_with("lease.").then(|| text.clone());
+    Event {
+        run_id: record.run_id.clone(),
+        seq: seq as i64,
+        r#type: kind.into(),
+        phase: Some(phase.into()),
+        message: (stream.is_none() && !text.is_empty()).then(|| text.into()),
+        data: stream.as_ref().map(|_| text.into()),
+        stream,
+        lease_id: about_lease(&record.lease_id),
+        slug: about_lease(&record.slug),
+        provider: about_lease(&record.provider),
+        exit_code: record
+            .exit_code
+            .filter(|_| matches!(kind, "command.finished" | "run.failed"))
+            .map(Into::into),
+        created_at: Some(Time(at as i64)),
+        ..Event::default()
+    }
 }
 
-fn all(record: &Record, log: &Log) -> Vec<Event> {
+pub fn all(record: &Record, log: &Log) -> Vec<Event> {
     let mut events = Vec::new();
-    let mut add = |at: Option<u64>, kind, phase, text: &str| {
-        events.extend(at.map(|at| Event { at, kind, phase, text: text.into() }));
+    let mut add = |at: Option<u64>, kind: &str, phase: &str, text: &str| {
+        events.extend(at.map(|at| event(record, events.len() + 1, at, [kind, phase, text])));
     };
     add(Some(record.started_at), "run.started", "starting", "");
     add(Some(record.leased_at), "lease.created", "leased", "");
@@ -55,47 +72,44 @@ fn all(record: &Record, log: &Log) -> Vec<Event> {
     events
 }
 
-impl Event {
-    fn stream(&self) -> Option<&str> {
-        Some(self.kind).filter(|kind| matches!(*kind, "stdout" | "stderr"))
-    }
+fn line(event: &Event) -> String {
+    let [phase, stream] = [&event.phase, &event.stream].map(|it| it.as_deref().unwrap_or("-"));
+    let (text, at) = (
+        event.data.as_deref().or(event.message.as_deref()).unwrap_or_default(),
+        event.created_at.unwrap_or_default(),
+    );
+    format!("{:04} {:18} phase={phase} stream={stream} at={at} {text}", event.seq, event.r#type)
+        .trim_end()
+        .into()
+}
 
-    fn json(&self, number: usize, record: &Record) -> serde_json::Value {
-        let about_lease = |text| Some(text).filter(|_| self.kind.starts_with("lease."));
-        without_nulls(json!({
-            "runID": record.run_id, "seq": number, "type": self.kind, "phase": self.phase, "stream": self.stream(),
-            "message": Some(&self.text).filter(|text| self.stream().is_none() && !text.is_empty()),
-            "data": self.stream().map(|_| &self.text),
-            "leaseID": about_lease(&record.lease_id), "slug": about_lease(&record.slug),
-            "provider": about_lease(&record.provider),
-            "exitCode": record.exit_code.filter(|_| matches!(self.kind, "command.finished" | "run.failed")),
-            "createdAt": timestamp(self.at),
-        }))
-    }
-
-    fn line(&self, number: usize) -> String {
-        let (Self { kind, phase, text, .. }, stream) = (self, self.stream().unwrap_or("-"));
-        let line =
-            format!("{number:04} {kind:18} phase={phase} stream={stream} at={} {text}", timestamp(self.at));
-        line.trim_end().into()
+fn at_coordinator(client: &Client, run_id: &str, mut after: i64) -> Result<Vec<Event>> {
+    let mut all = Vec::new();
+    loop {
+        let run::Events { events } = client.get(&format!("/runs/{run_id}/events?after={after}&limit=500"))?;
+        let Some(last) = events.last().filter(|last| last.seq > after) else { return Ok(all) };
+        after = last.seq;
+        all.extend(events);
     }
 }
 
-pub fn list(history: &History, arguments: &Events, ui: &Ui) -> Result<()> {
-    let record = history.find(arguments.run.get())?;
-    let events = all(&record, &Log::read(&history.log_file(&record.run_id))?);
-    let is_wanted = |(_, event): &(usize, Event)| {
-        arguments.kind.as_ref().is_none_or(|kind| kind == event.kind)
-            && arguments.phase.as_ref().is_none_or(|phase| phase == event.phase)
+pub fn list(source: &Source, arguments: &Events, ui: &Ui) -> Result<()> {
+    let after = arguments.after.try_into().unwrap_or(i64::MAX);
+    let events = match source.find(arguments.run.get())? {
+        (record, None) => all(&record, &Log::read(&source.history.log_file(&record.run_id))?),
+        (_, Some(client)) => at_coordinator(client, arguments.run.get(), after)?,
     };
-    let mut wanted = (1..).zip(events).skip(arguments.after).filter(is_wanted);
+    let is_wanted = |event: &Event| {
+        event.seq > after
+            && arguments.kind.as_ref().is_none_or(|kind| *kind == event.r#type)
+            && (arguments.phase.is_none() || arguments.phase == event.phase)
+    };
+    let mut wanted = events.into_iter().filter(is_wanted);
     let page: Vec<_> = wanted.by_ref().take(arguments.limit.get()).collect();
     if arguments.json {
-        return print_json(
-            &page.iter().map(|(number, event)| event.json(*number, &record)).collect::<Vec<_>>(),
-        );
+        return print_json(&page);
     }
-    print_lines(page.iter().map(|(number, event)| event.line(*number)))?;
-    wanted.next().inspect(|(next, _)| ui.line(format!("there are more; see them with --after {}", next - 1)));
+    print_lines(page.iter().map(line))?;
+    wanted.next().inspect(|next| ui.line(format!("there are more; see them with --after {}", next.seq - 1)));
     Ok(())
 }

@@ -1,8 +1,9 @@
 //! The commands that show what past runs did.
 
-mod events;
+pub mod events;
 mod history;
 pub mod results;
+mod source;
 mod usage;
 
 use std::path::Path;
@@ -12,12 +13,14 @@ use crabbox_core::settings::Setting;
 use crabbox_core::settings::Shape::{List, Switch};
 use crabbox_evidence::{History, receipt};
 use crabbox_leases::Leases;
+use crabbox_sync::Checkout;
 use serde_json::json;
 
+use self::source::Source;
 use crate::args::evidence::EvidenceCommand;
-use crate::config;
 use crate::runs::without_nulls;
 use crate::ui::{Ui, print_json, print_lines};
+use crate::{config, project};
 
 pub static JUNIT: Setting = Setting::new("results.junit", List, "The JUnit files to read after a run")
     .variable("CRABBOX_RESULTS_JUNIT");
@@ -33,18 +36,23 @@ pub static FAILS_WITH_TESTS: Setting =
         .flag("fail-on-test-failures");
 pub static SETTINGS: &[&Setting] = &[&JUNIT, &FINDS_RESULTS, &FAILS_WITH_TESTS];
 
-/// None of them depends on a checkout or its config.
+/// None of them needs a checkout, or fails for its config.
 pub fn act(command: EvidenceCommand, ui: &Ui) -> Result<u8> {
-    let folders = config::folders()?;
-    let history = History::of(&folders.state);
+    let (folders, current) = (config::folders()?, project::current_folder().unwrap_or("/".into()));
+    let root = Checkout::likely_root(&current).unwrap_or(&current);
+    let source =
+        Source { history: History::of(&folders.state), coordinator: config::coordinator_for(&folders, root) };
     match command {
-        EvidenceCommand::History(search) => history::list(&history, &search, ui)?,
-        EvidenceCommand::Logs { run, tail, json } => history::logs(&history, run.get(), tail, json, ui)?,
-        EvidenceCommand::Events(arguments) => events::list(&history, &arguments, ui)?,
+        EvidenceCommand::History(search) => return history::list(&source, &search, ui),
+        EvidenceCommand::Logs { run, tail, json } => history::logs(&source, run.get(), tail, json, ui)?,
+        EvidenceCommand::Events(arguments) => events::list(&source, &arguments, ui)?,
         EvidenceCommand::Results { run, failed_only, json } => {
-            results::show(&history.find(run.get())?, failed_only, json)?;
+            results::show(&source.find(run.get())?.0, failed_only, json)?;
         }
-        EvidenceCommand::Usage(arguments) => usage::show(&Leases::new(&folders), &arguments)?,
+        EvidenceCommand::Usage(arguments) => match source.coordinator.filter(|_| !arguments.local) {
+            Some(client) => usage::show_teams(&client, &arguments)?,
+            None => usage::show(&Leases::new(&folders), &arguments)?,
+        },
         EvidenceCommand::Verify { receipt, json } => return verify(&receipt, json),
     }
     Ok(0)

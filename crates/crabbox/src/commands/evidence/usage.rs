@@ -1,9 +1,11 @@
-//! `crabbox usage`: the leases that this machine has made, all of which are its user's.
+//! `crabbox usage`: a coordinator's leases, or those that this machine has made, all of which are its user's.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
+use crabbox_api::account::{self, Limits, UsageReport};
+use crabbox_api::{Client, http};
 use crabbox_core::{ErrorKind, Result, units};
 use crabbox_leases::{Leases, Tally};
 use serde_json::{Value, json};
@@ -100,14 +102,14 @@ pub fn show(leases: &Leases, arguments: &Usage) -> Result<()> {
         (if is_ours { leases.tallies(&month) } else { Vec::new() }, Totals::default());
     tallies.iter().for_each(|tally| totals.add(tally));
     let groups = [
-        ("byOwner", "owners", grouped(&tallies, |_| our_owner)),
-        ("byOrg", "orgs", grouped(&tallies, |_| our_org)),
-        ("byProvider", "providers", grouped(&tallies, |tally| &tally.provider)),
-        ("byServerType", "server types", grouped(&tallies, |tally| &tally.server_type)),
+        ("byOwner", grouped(&tallies, |_| our_owner)),
+        ("byOrg", grouped(&tallies, |_| our_org)),
+        ("byProvider", grouped(&tallies, |tally| &tally.provider)),
+        ("byServerType", grouped(&tallies, |tally| &tally.server_type)),
     ];
     if arguments.json {
         let mut usage = totals.json(json!({ "month": month, "scope": scope, "owner": owner, "org": org }));
-        for (field, _, rows) in groups {
+        for (field, rows) in groups {
             usage[field] = rows.iter().map(|(key, totals)| totals.json(json!({ "key": key }))).collect();
         }
         // Zero is no limit, and only a coordinator has any.
@@ -117,13 +119,78 @@ pub fn show(leases: &Leases, arguments: &Usage) -> Result<()> {
             &json!({ "usage": without_nulls(usage), "limits": Value::from_iter(limits.concat()) }),
         );
     }
+    print_lines(lines([&month, scope], [owner, org], &totals, groups.map(|(_, rows)| rows)))
+}
+
+fn lines(
+    [month, scope]: [&str; 2],
+    [owner, org]: [Option<&str>; 2],
+    totals: &Totals,
+    groups: [Vec<(&str, Totals)>; 4],
+) -> Vec<String> {
     let whose = [("user", owner), ("org", org)].map(|(name, it)| it.map(|it| format!(" {name}={it}")));
     let whose: String = whose.into_iter().flatten().collect();
     let mut lines =
         vec![format!("usage month={month} scope={scope}{whose}"), format!("total {}", totals.text())];
-    for (_, title, rows) in groups.iter().filter(|(_, _, rows)| !rows.is_empty()) {
+    for (title, rows) in ["owners", "orgs", "providers", "server types"]
+        .iter()
+        .zip(groups)
+        .filter(|(_, rows)| !rows.is_empty())
+    {
         lines.push(format!("{title}:"));
         lines.extend(rows.iter().map(|(key, totals)| format!("  {key:24} {}", totals.text())));
     }
-    print_lines(lines)
+    lines
+}
+
+impl From<&account::Totals> for Totals {
+    fn from(told: &account::Totals) -> Self {
+        let [leases, active, seconds] =
+            [told.leases, told.active_leases, told.runtime_seconds].map(|it| it.max(0) as u64);
+        let [estimated, reserved] =
+            [told.estimated_usd, told.reserved_usd].map(|dollars| Cost((dollars * 3600e6) as u128));
+        Self { leases, active, seconds, estimated, reserved }
+    }
+}
+
+pub fn show_teams(client: &Client, arguments: &Usage) -> Result<()> {
+    let [owner, org] = [&arguments.user, &arguments.org].map(|it| it.as_deref().unwrap_or_default());
+    let query = http::query(&[
+        ("scope", &arguments.scope),
+        ("owner", owner),
+        ("org", org),
+        ("month", &month(arguments.month.as_deref())?),
+    ]);
+    // Only an admin sees beyond its own.
+    let client =
+        if arguments.scope == "user" && owner.is_empty() { client.clone() } else { client.as_admin() };
+    let report: UsageReport = client.get(&format!("/usage{query}"))?;
+    if arguments.json {
+        return print_json(&report);
+    }
+    let UsageReport { usage, limits } = &report;
+    let groups = [&usage.by_owner, &usage.by_org, &usage.by_provider, &usage.by_server_type];
+    let groups =
+        groups.map(|groups| groups.iter().map(|group| (&*group.key, (&group.totals).into())).collect());
+    let whose = [usage.owner.as_deref(), usage.org.as_deref()];
+    print_lines(
+        lines([&usage.month, &usage.scope], whose, &(&usage.totals).into(), groups)
+            .into_iter()
+            .chain(caps(limits)),
+    )
+}
+
+fn caps(limits: &Limits) -> [String; 3] {
+    let line = |title, [fleet, user, org]: [Option<String>; 3]| {
+        let [fleet, user, org] = [fleet, user, org].map(|cap| cap.unwrap_or("off".into()));
+        format!("  {title} fleet={fleet} user={user} org={org}")
+    };
+    let counts =
+        [limits.max_active_leases, limits.max_active_leases_per_owner, limits.max_active_leases_per_org];
+    let budgets = [limits.max_monthly_usd, limits.max_monthly_usd_per_owner, limits.max_monthly_usd_per_org];
+    [
+        "limits:".into(),
+        line("active leases:", counts.map(|cap| (cap > 0).then(|| cap.to_string()))),
+        line("monthly usd:  ", budgets.map(|cap| (cap > 0.0).then(|| format!("${cap:.2}")))),
+    ]
 }

@@ -5,7 +5,7 @@ use crabbox_leases::{Claim, Released};
 use crabbox_providers::Kind;
 use serde_json::json;
 
-use super::claim_of;
+use super::{claim_of, claim_or_draft};
 use crate::args::lease::Stop;
 use crate::project::Project;
 use crate::tenancy::provider_filter;
@@ -29,7 +29,7 @@ fn report(claim: &Claim, released: Released, ui: &Ui) {
         Released::Suspended => {
             format!("suspended lease={lease} server={} name={}", claim.cloud_id, claim.identity().name())
         }
-        Released::Done(Some(done)) if done.is_managed() => {
+        Released::Done(Some(done)) if done.is_managed() && !done.is_brokered() => {
             format!(
                 "deleted lease={lease} server={} name={}",
                 or_dash(&done.cloud_id),
@@ -41,15 +41,13 @@ fn report(claim: &Claim, released: Released, ui: &Ui) {
 }
 
 pub fn stop(arguments: &Stop, project: &Project, ui: &Ui) -> Result<u8> {
-    let named = arguments.leases.iter().chain(&arguments.id).map(|name| claim_of(Some(name), project, ui));
+    let named =
+        arguments.leases.iter().chain(&arguments.id).map(|name| claim_or_draft(Some(name), project, ui));
     let all = if arguments.all { claims(project, ui)? } else { Vec::new() };
     let stop = |claim: Result<Claim>| {
         let claim = claim?;
         ui.progress(format!("releasing {}", claim.slug));
-        project
-            .leases()
-            .release(&claim.lease_id, Some(&project.settings))
-            .map(|released| report(&claim, released, ui))
+        project.leases().release_named(&claim, &project.settings).map(|released| report(&claim, released, ui))
     };
     let status = named
         .chain(all.into_iter().map(Ok))
@@ -73,6 +71,11 @@ pub fn cleanup(is_dry_run: bool, as_json: bool, project: &Project, ui: &Ui) -> R
         (provider_filter(project)?, configured.as_ref().map(|adapter| &adapter.kind))
     {
         return Err(ErrorKind::Usage.error(format!("the {name} provider makes no machines to clean up")));
+    }
+    if configured.as_ref().is_ok_and(|adapter| adapter.broker(&project.settings).is_ok_and(|it| it.is_some()))
+    {
+        let error = ErrorKind::Usage.error("the coordinator cleans up its own machines");
+        return Err(error.hint("end a lease with `crabbox stop`, or name another provider with --provider"));
     }
     let (leases, mut status, mut rows) = (project.leases(), 0, Vec::new());
     for claim in claims(project, ui)? {

@@ -3,10 +3,13 @@
 use std::collections::{BTreeMap, HashSet};
 use std::time::{Duration, SystemTime};
 
+use crabbox_api::Client;
+use crabbox_api::lease::{self, Lease, Pool, PoolMachine};
+use crabbox_core::labels::Labels;
 use crabbox_core::{Result, units};
 use crabbox_leases::{Claim, Leases};
 use crabbox_link::Address;
-use crabbox_providers::{Kind, Machine};
+use crabbox_providers::{Machine, broker};
 use serde_json::{Value, json};
 
 use super::status::MISSING;
@@ -21,6 +24,8 @@ struct Row {
     machine: Machine,
     host: String,
     is_claimed: bool,
+    /// What the coordinator has, if it is from there.
+    record: Option<Value>,
 }
 
 impl Row {
@@ -46,7 +51,7 @@ impl Row {
             labels,
             ..Machine::default()
         };
-        Self { provider, machine, host, is_claimed: true }
+        Self { provider, machine, host, is_claimed: true, record: None }
     }
 
     fn is_overdue(&self) -> bool {
@@ -74,6 +79,9 @@ impl Row {
     }
 
     fn json(&self) -> Value {
+        if let Some(record) = &self.record {
+            return record.clone();
+        }
         let Machine { cloud_id, name, status, server_type, labels, .. } = &self.machine;
         json!({
             "CloudID": cloud_id, "Provider": self.provider, "HostID": "", "id": cloud_id.parse().unwrap_or(0), "name": name,
@@ -94,16 +102,71 @@ pub fn list(arguments: &List, project: &Project, ui: &Ui) -> Result<u8> {
     claims.retain(|claim| {
         filter.is_none_or(|it| it == claim.provider) && (claim.is_managed() || !claim.is_due())
     });
-    let (rows, is_whole) = match arguments.refresh || arguments.all {
+    let broker = crabbox_providers::select(&project.settings)
+        .ok()
+        .and_then(|(adapter, _)| Some((adapter.name, adapter.broker(&project.settings).ok()??)));
+    let brokered = broker.map(|(provider, client)| {
+        brokered(provider, &client, arguments.all, &claims)
+            .inspect(|_| claims.retain(|it| !it.is_brokered() || it.coordinator() != Some(&client.url)))
+    });
+    let (mut rows, mut is_whole) = match arguments.refresh || arguments.all {
         true => refreshed(claims, arguments.all, project, ui),
         false => (claims.into_iter().map(Row::of).collect(), true),
     };
+    match brokered {
+        Some(Ok(more)) => rows.extend(more),
+        Some(Err(error)) => {
+            ui.warn(error);
+            is_whole = false;
+        }
+        None => {}
+    }
     if arguments.json.is_wanted {
         print_json(&Value::from_iter(rows.iter().map(Row::json)))
     } else {
         print_lines(rows.iter().map(Row::line))
     }?;
     Ok((!is_whole).into())
+}
+
+/// The coordinator's live leases, or for an admin who wants `all` the machines that its provider has.
+fn brokered(provider: &str, client: &Client, all: bool, claims: &[Claim]) -> Result<Vec<Row>> {
+    let row = |machine: Machine, host: String, record| {
+        let is_claimed = claims.iter().any(|claim| claim.lease_id == machine.labels.get("lease"));
+        Row { provider: provider.into(), machine, host, is_claimed, record: Some(record) }
+    };
+    match all.then(|| client.as_admin().get(&format!("/pool?provider={provider}"))) {
+        Some(Ok(Pool { machines })) => {
+            let of_machine = |machine: PoolMachine| {
+                let (record, PoolMachine { cloud_id, name, status, server_type, host, labels, .. }) =
+                    (json!(machine), machine);
+                row(
+                    Machine {
+                        cloud_id,
+                        name,
+                        status,
+                        server_type,
+                        labels: Labels(labels),
+                        ..Machine::default()
+                    },
+                    host,
+                    record,
+                )
+            };
+            return Ok(machines.into_iter().map(of_machine).collect());
+        }
+        Some(Err(failure)) if !matches!(failure.status, 401 | 403) => return Err(failure.into()),
+        _ => {}
+    }
+    let mut rows = Vec::new();
+    for state in ["active", "provisioning"] {
+        let lease::Leases { leases } =
+            client.get(&format!("/leases?state={state}&provider={provider}&limit=500"))?;
+        rows.extend(
+            leases.iter().map(|lease: &Lease| row(broker::machine(lease), lease.host.clone(), json!(lease))),
+        );
+    }
+    Ok(rows)
 }
 
 /// Asks each account once. Also returns whether all answered.
@@ -130,8 +193,8 @@ fn refreshed(claims: Vec<Claim>, with_unclaimed: bool, project: &Project, ui: &U
     }
     let mut add_configured = || {
         let (adapter, _) = crabbox_providers::select(&project.settings)?;
-        let Kind::Managed(open) = adapter.kind else { return Ok(()) };
-        let provider = open(&project.request())?;
+        let provider = adapter.open(&project.request())?;
+        let Some(provider) = provider.filter(|it| it.coordinator().is_none()) else { return Ok(()) };
         inventories
             .entry((adapter.name.into(), provider.scope()?))
             .or_insert_with(|| provider.list())
@@ -147,6 +210,7 @@ fn refreshed(claims: Vec<Claim>, with_unclaimed: bool, project: &Project, ui: &U
                 host: machine.metadata["ip"].as_str().unwrap_or_default().into(),
                 machine,
                 is_claimed: false,
+                record: None,
             }));
         }
     }

@@ -30,7 +30,7 @@ pub fn prewarm(arguments: &Prewarm, flags: &SettingFlags, ui: &Ui) -> Result<u8>
     for project in [&project, &later] {
         adapter.admit(&project.settings)?;
         match adapter.kind {
-            Kind::Managed(open) => open(&project.request()).map(drop),
+            Kind::Managed(_) => adapter.open(&project.request()).map(drop),
             Kind::Standing(resolve) => resolve(&project.request()).map(drop),
         }?;
     }

@@ -114,7 +114,7 @@ impl View {
             (view.provider_metadata, view.network) = (machine.metadata, "public");
             view.state = if is_released { view.state } else { machine.status };
         }
-        if claim.draft_of.is_some() {
+        if claim.draft_of.is_some() && !claim.is_brokered() {
             view.id.clone_from(&claim.slug);
             view.labels.0.retain(|name, _| {
                 !["lease", "crabbox", "created_by", "created_at", "keep"].contains(&&**name)

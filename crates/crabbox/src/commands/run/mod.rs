@@ -143,6 +143,7 @@ impl Runner<'_, '_> {
             if start.is_some() {
                 let journal =
                     runner.history.begin(runner.record(&lease, &plan, &mask, invocation.as_ref()))?;
+                runner.tenancy.report_run(&journal.record.run_id)?;
                 runner.report.recording = Some(Recording::new(journal, mask.clone()));
             }
             let upload = invocation.as_ref().and_then(Invocation::upload);
