@@ -71,6 +71,10 @@ impl UserFile {
         key.split('.').fold(&self.values, |section, name| &section[name]).as_str()
     }
 
+    pub fn has(&self, section: &str, name: &str) -> bool {
+        !self.values[section][name].is_null()
+    }
+
     /// The spelling in a section beats the other.
     pub fn get(&self, setting: &Setting) -> Option<&str> {
         [setting.key]

@@ -198,6 +198,9 @@ fn a_login_changes_one_line_of_the_config_and_a_repository_cannot_redirect_its_t
         Outcome::of(world.crabbox(&["login", "--url", &team.api.url, "--token-stdin"]).stdin(input))
     };
     act(&["whoami"]).fails(2, "no coordinator");
+    fs::write(&file, format!("broker:\n  url: {}\n  access: {{token: a}}\n", github.url)).unwrap();
+    with_token(Coordinator::SHARED).fails(2, "Access credentials for another coordinator");
+    fs::write(&file, own).unwrap();
     with_token("wrong").fails(3, "401");
     assert_eq!(fs::read_to_string(&file).unwrap(), own);
     assert!(with_token(Coordinator::SHARED).success().stdout.contains("user=test@example.com org=acme"));

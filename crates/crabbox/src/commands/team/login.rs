@@ -42,6 +42,11 @@ fn pointed(arguments: &Broker, project: &Project) -> Result<(UserFile, String)> 
     };
     let (mut file, url) = (UserFile::open(&project.folders)?, url.trim_end_matches('/'));
     if file.get(&URL).is_some_and(|known| known.trim_end_matches('/') != url) {
+        if file.has("broker", "access") {
+            let error = ErrorKind::Usage
+                .error(format!("{} has Access credentials for another coordinator", file.path.display()));
+            return Err(error.hint("remove broker.access from it, or change broker.url there yourself"));
+        }
         [&broker::TOKEN, &broker::ADMIN_TOKEN].into_iter().try_for_each(|setting| file.set(setting, None))?;
     }
     file.set(&URL, Some(url))?;
