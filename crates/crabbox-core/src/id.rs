@@ -12,8 +12,11 @@ pub fn lease_id(random: u64) -> String {
 }
 
 pub fn is_canonical_lease_id(text: &str) -> bool {
-    text.strip_prefix("cbx_")
-        .is_some_and(|hex| hex.len() == 12 && hex.bytes().all(|b| matches!(b, b'0'..=b'9' | b'a'..=b'f')))
+    text.strip_prefix("cbx_").is_some_and(|hex| is_lower_hex(hex, 12))
+}
+
+pub fn is_lower_hex(text: &str, digits: usize) -> bool {
+    text.len() == digits && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }
 
 fn fnv1a(text: &str) -> u32 {

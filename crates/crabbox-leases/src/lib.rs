@@ -28,6 +28,6 @@ pub use held::Held;
 pub use outbox::{COURIER_ARGUMENT, Errand};
 pub use release::Released;
 pub use sight::Sighting;
-pub use store::{Leases, Problem};
+pub use store::{Leases, Problem, write_file};
 pub use tally::Tally;
 pub use warden::WARDEN_ARGUMENT;

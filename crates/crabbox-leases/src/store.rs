@@ -90,7 +90,7 @@ fn encode(claim: &Claim) -> Vec<u8> {
 }
 
 /// Replaces a private file as one step, which if it `must_last` also outlasts a power cut.
-pub(crate) fn write_file(file: &Path, text: &[u8], must_last: bool) -> io::Result<()> {
+pub fn write_file(file: &Path, text: &[u8], must_last: bool) -> io::Result<()> {
     let folder = file.parent().unwrap_or(file);
     DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
     let mut draft = tempfile::NamedTempFile::new_in(folder)?;

@@ -49,13 +49,9 @@ fn github(call: &Call) -> Outcome<&GitHub> {
     })
 }
 
-fn is_hex(text: &str) -> bool {
-    text.len() == 64 && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
-}
-
 pub fn start(call: &Call) -> Outcome<Reply> {
     let (github, start): (_, LoginStart) = (github(call)?, call.body()?);
-    if !is_hex(&start.poll_secret_hash) {
+    if !id::is_lower_hex(&start.poll_secret_hash, 64) {
         return Err(Refusal::bad("invalid_poll_secret_hash", "give a SHA-256 in hex"));
     }
     let way_back = start
@@ -63,7 +59,9 @@ pub fn start(call: &Call) -> Outcome<Reply> {
         .strip_prefix("http://127.0.0.1:")
         .and_then(|it| it.split_once("/crabbox/oauth/"));
     if !way_back.is_some_and(|(port, secret)| {
-        port.bytes().all(|it| it.is_ascii_digit()) && port.parse::<u16>().is_ok() && is_hex(secret)
+        port.bytes().all(|it| it.is_ascii_digit())
+            && port.parse::<u16>().is_ok()
+            && id::is_lower_hex(secret, 64)
     }) {
         return Err(Refusal::bad(
             "loopback_redirect_required",

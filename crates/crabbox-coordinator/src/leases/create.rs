@@ -32,10 +32,12 @@ fn check_lease_id(lease_id: &str) -> Outcome<()> {
 }
 
 fn check_attempt_id(attempt: &str) -> Outcome<()> {
-    let is_hex =
-        |hex: &str| hex.len() == 32 && hex.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
     let refusal = || Refusal::bad("invalid_create_attempt_id", "it is cat_ and 32 lowercase hex digits");
-    attempt.strip_prefix("cat_").is_some_and(is_hex).then_some(()).ok_or_else(refusal)
+    attempt
+        .strip_prefix("cat_")
+        .is_some_and(|hex| id::is_lower_hex(hex, 32))
+        .then_some(())
+        .ok_or_else(refusal)
 }
 
 fn cancel_name(lease_id: &str, attempt: &str, who: &Who) -> String {

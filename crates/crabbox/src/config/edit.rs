@@ -1,12 +1,11 @@
 //! Changing a value in the user's config file, and nothing else in it: comments and order stay.
 
-use std::fs::{self, DirBuilder};
-use std::io::{self, Write};
-use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
+use std::{fs, io};
 
 use crabbox_core::settings::Setting;
 use crabbox_core::{Context, ErrorKind, Result};
+use crabbox_leases::write_file;
 use crabbox_providers::Folders;
 use serde_json::{Value, json};
 
@@ -113,15 +112,9 @@ impl UserFile {
 
     /// It holds tokens, so it becomes private.
     pub fn save(&self) -> Result<()> {
-        let write = || {
-            let path = self.path.canonicalize().or_else(|_| std::path::absolute(&self.path))?;
-            let folder = path.parent().unwrap_or(&path);
-            DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-            let mut draft = tempfile::NamedTempFile::new_in(folder)?;
-            draft.write_all(self.text.as_bytes()).and_then(|()| draft.as_file().sync_data())?;
-            draft.persist(&path).map(drop).map_err(io::Error::from)
-        };
-        write().context(ErrorKind::Usage, || format!("write {}", self.path.display()))
+        let path = self.path.canonicalize().or_else(|_| std::path::absolute(&self.path));
+        let written = path.and_then(|path| write_file(&path, self.text.as_bytes(), true));
+        written.context(ErrorKind::Usage, || format!("write {}", self.path.display()))
     }
 }
 
