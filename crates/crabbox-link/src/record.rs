@@ -7,12 +7,14 @@ use crabbox_core::Result;
 use crabbox_runner::ledger::{Condition, Ledger};
 use crabbox_runner::tree::{Entry, Kind, Tree, TreeId};
 use crabbox_runner::wire::{Opened, Reply, Request};
+use crabbox_sync::Cuts;
 
 use crate::launch::Place;
 use crate::session::{Session, out_of_turn};
 
 pub(crate) struct Record {
     pub ledger: Ledger,
+    pub cuts: Cuts,
     /// The paths that have changed on the runner since the last sync, each as it was synced.
     pub harmed: BTreeMap<BString, Entry>,
     /// Whether the ledger has changed in ways that `harmed` does not tell.
@@ -29,7 +31,7 @@ impl Record {
     }
 
     fn of(ledger: Ledger) -> Self {
-        Self { ledger, harmed: BTreeMap::new(), is_new: true }
+        Self { ledger, cuts: Cuts::default(), harmed: BTreeMap::new(), is_new: true }
     }
 
     pub fn tree(&self) -> TreeId {

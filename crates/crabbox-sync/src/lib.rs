@@ -10,6 +10,7 @@ mod summary;
 mod transfer;
 mod why;
 
+pub use delta::Cuts;
 pub use git::{Checkout, Facts};
 pub use pull::Pulled;
 pub use rules::{Rule, Rules};

@@ -13,7 +13,7 @@ use crabbox_runner::tree::{Digester, Entry, Kind, Tree};
 use crabbox_runner::wire::Change;
 use serde::{Deserialize, Serialize};
 
-use crate::delta::{Cutter, LARGE, Sources};
+use crate::delta::{Cuts, Cutter, SMALLEST_CUT, Sources};
 use crate::mirror::{self, Foresight};
 use crate::scan::{Found, Scan, unreadable};
 
@@ -55,6 +55,7 @@ pub struct Sent {
 /// Sends changes, and keeps the ledger equal to what the workspace will hold after them.
 pub struct Transfer<'a> {
     ledger: &'a mut Ledger,
+    cuts: &'a mut Cuts,
     pub(crate) destination: &'a mut dyn Destination,
     /// This workspace's folder in the laptop's cache.
     pub(crate) cache: &'a Path,
@@ -77,11 +78,20 @@ impl From<io::Error> for Failure {
 impl<'a> Transfer<'a> {
     pub fn new(
         ledger: &'a mut Ledger,
+        cuts: &'a mut Cuts,
         destination: &'a mut dyn Destination,
         cache: &'a Path,
         progress: &'a dyn Fn(&Sent),
     ) -> Self {
-        Self { ledger, destination, cache, progress, sources: Sources::default(), sent: Sent::default() }
+        Self {
+            ledger,
+            cuts,
+            destination,
+            cache,
+            progress,
+            sources: Sources::default(),
+            sent: Sent::default(),
+        }
     }
 
     pub(crate) fn tree(&self) -> &Tree {
@@ -142,10 +152,15 @@ impl<'a> Transfer<'a> {
         }
         different.sort();
 
-        if self.destination.has_helper() && !different.is_empty() {
+        if self.destination.has_helper() && !(different.is_empty() && surplus.is_empty()) {
             let departing =
                 surplus.iter().map(|path| path.as_bstr()).filter(|path| mirror::owner(path).is_none());
-            self.sources = Sources::new(self.cache, self.tree(), departing.chain(different.iter().copied()));
+            self.sources = Sources::new(
+                self.cache,
+                self.cuts,
+                self.ledger.tree(),
+                departing.chain(different.iter().copied()),
+            );
         }
         for path in surplus.iter().map(|path| path.as_bstr()).filter(|&path| Some(path) != spared) {
             match mirror::owner(path) {
@@ -254,8 +269,8 @@ impl<'a> Transfer<'a> {
                 .send(&Change::Write { path, kind, permissions, size })
                 .map_err(Failure::Sending)?;
             let mut digester = Digester::new(size);
-            let is_cut = kind == Kind::File && size >= LARGE && self.destination.has_helper();
-            let (mut cutter, mut left) = (is_cut.then(|| Cutter::new(&self.sources)), size);
+            let is_cut = kind == Kind::File && size >= SMALLEST_CUT && self.destination.has_helper();
+            let (mut cutter, mut left) = (is_cut.then(|| Cutter::new(&self.sources, size)), size);
             let mut send = |change: &Change| {
                 if let Change::Data(bytes) = change {
                     self.sent.bytes += bytes.len() as u64;
@@ -278,7 +293,7 @@ impl<'a> Transfer<'a> {
             if complete && (after.is_none() || attempt == ATTEMPTS) {
                 let digest =
                     if matches!(kind, Kind::File | Kind::Link) { digester.finish() } else { [0; 20] };
-                cutter.into_iter().for_each(|cutter| cutter.note(&digest));
+                cutter.into_iter().for_each(|cutter| cutter.note(&digest, self.cuts));
                 let entry = Entry { kind, permissions, size, digest, stamp };
                 if self.destination.has_helper() {
                     self.sources.note_sent(path, &entry);

@@ -21,7 +21,8 @@ struct Conditions {
     round_trip: Duration,
     bits_a_second: Option<u64>,
     is_down: bool,
-    holds_replies: bool,
+    /// Replies wait once more than this was sent.
+    holds_past: Option<u64>,
     last_byte: Option<Instant>,
     sent: u64,
     cut_at: Option<u64>,
@@ -68,9 +69,14 @@ impl Relay {
         self.conditions.lock().unwrap().is_down = is_down;
     }
 
-    /// Keeps what the server says from the client, for now.
-    pub fn hold_replies(&self, holds: bool) {
-        self.conditions.lock().unwrap().holds_replies = holds;
+    /// From the client's next byte on, keeps what the server says from it.
+    pub fn hold_replies_after_next_request(&self) {
+        let mut conditions = self.conditions.lock().unwrap();
+        conditions.holds_past = Some(conditions.sent);
+    }
+
+    pub fn release_replies(&self) {
+        self.conditions.lock().unwrap().holds_past = None;
     }
 
     pub fn is_quiet_for(&self, time: Duration) -> bool {
@@ -95,6 +101,10 @@ impl Relay {
 }
 
 impl Conditions {
+    fn holds_replies(&self) -> bool {
+        self.holds_past.is_some_and(|sent| self.sent > sent)
+    }
+
     /// Counts what may pass of `length` bytes. Returns that, and whether the connection ends there.
     fn admit(&mut self, length: usize) -> (usize, bool) {
         let cut_at = self.cut_at.take_if(|limit| self.sent + length as u64 >= *limit);
@@ -111,7 +121,7 @@ fn carry(mut from: TcpStream, mut to: TcpStream, towards: Towards, conditions: A
     thread::spawn(move || {
         let (mut buffer, mut wire_free_at) = (vec![0; 64 << 10], Instant::now());
         while let Ok(length @ 1..) = from.read(&mut buffer) {
-            while towards == Towards::Client && conditions.lock().unwrap().holds_replies {
+            while towards == Towards::Client && conditions.lock().unwrap().holds_replies() {
                 thread::sleep(Duration::from_millis(5));
             }
             let mut conditions = conditions.lock().unwrap();

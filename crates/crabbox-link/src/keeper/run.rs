@@ -110,8 +110,13 @@ impl Keeper {
                 caller.notify(Notice::Sending { files: sent.written, bytes: sent.bytes });
             }
         };
-        let mut transfer =
-            Transfer::new(&mut record.ledger, session, Path::new(&self.place.cache), &progress);
+        let mut transfer = Transfer::new(
+            &mut record.ledger,
+            &mut record.cuts,
+            session,
+            Path::new(&self.place.cache),
+            &progress,
+        );
         if let Some((scan, sync)) = work {
             transfer.checkout(scan, &sync.options, upload.map(|(path, _)| path))?;
         }

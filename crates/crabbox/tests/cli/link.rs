@@ -36,15 +36,15 @@ fn a_warm_run_is_one_flight_even_after_the_command_changed_a_synced_file() {
     world.sh("echo 0 >a; echo 0 >b");
     world.commit();
     warm_up(&world);
-    world.remote("echo harm >b");
+    let supervisor = format!("/proc/{}/exe", world.remote("echo harm >b; echo $PPID").trim());
     world.sh("echo 1 >a; mkdir new; echo 2 >new/c; git add a; git commit -qm edit");
+    wait_until("the last request of that run has arrived", || fs::read_link(&supervisor).is_err());
     // Everything is sent before any reply may pass, so a second flight would never come.
-    wait_until("the link has heard of the harm", || world.relay().is_quiet_for(Duration::from_millis(300)));
-    world.relay().hold_replies(true);
+    world.relay().hold_replies_after_next_request();
     let mut run = Run::start(&world, &["--shell", "cat a b new/c >~/seen"]);
     let seen = || fs::read_to_string(world.runner_home().join("seen")).unwrap_or_default();
     wait_until("the command has run", || seen() == "1\n0\n2\n");
-    world.relay().hold_replies(false);
+    world.relay().release_replies();
     run.exits(0);
 }
 
@@ -264,6 +264,26 @@ fn an_edit_a_rename_and_a_commit_send_about_what_changed() {
     assert!(bytes_of_a_run(&world, SUMS) < 300_000);
     world.sh("head -c 6000000 again >../part; for copy in again2 fresh/a fresh/b new/1; do mkdir -p fresh; cp ../part $copy; done");
     assert!(bytes_of_a_run(&world, SUMS) < 6_300_000);
+}
+
+#[test]
+fn an_edit_to_a_small_file_sends_about_the_edit_unless_a_command_changed_the_file() {
+    let world = world(Runner::Ssh);
+    let (mut content, mut random) = (noise(1_000_000), fastrand::Rng::with_seed(1));
+    let write = |content: &[u8]| {
+        content.chunks(100_000).enumerate().for_each(|(name, part)| world.write(name.to_string(), part));
+    };
+    write(&content);
+    warm_up(&world);
+    for _ in 0..3 {
+        (0..10).for_each(|_| content[random.usize(..1_000_000)] ^= 1);
+        write(&content);
+        world.sh("sed -i '1i first' 3; echo last >>4");
+        assert!(bytes_of_a_run(&world, "cksum ?") < 40_000);
+    }
+    world.remote("sed -i 1d 5");
+    world.sh("echo last >>5");
+    assert!((100_000..140_000).contains(&bytes_of_a_run(&world, "cksum ?")));
 }
 
 #[test]
