@@ -48,6 +48,15 @@ impl Place {
         Path::new(&self.cache).join("ledger")
     }
 
+    fn helpers(&self) -> Vec<Helper> {
+        self.helpers.as_deref().map(Path::new).map(helpers_in).unwrap_or_default()
+    }
+
+    /// The names under which the runner may keep the helper.
+    pub(crate) fn helper_digests(&self) -> Vec<String> {
+        self.helpers().iter().map(|helper| id::fingerprint(&[&helper.program])).collect()
+    }
+
     /// A script that defines `functions`, enters the lease's folder and makes the `call`.
     pub(crate) fn script(&self, functions: &str, call: &[u8]) -> Vec<u8> {
         let lines =
@@ -100,7 +109,7 @@ pub(crate) struct Launch {
 impl Launch {
     /// Returns at once. If the runner has the helper, the request is answered without another round trip.
     pub fn begin(place: &Place, first_request: Vec<u8>) -> Result<Self> {
-        let helpers = place.helpers.as_deref().map(Path::new).map(helpers_in).unwrap_or_default();
+        let helpers = place.helpers();
         let mark = format!("{:032x}", fastrand::u128(..));
         let offers = helpers.iter().flat_map(|Helper { platform, program }| {
             [platform.to_string(), id::fingerprint(&[program]), program.len().to_string()]
@@ -111,11 +120,6 @@ impl Launch {
         // If this fails, reading tells why.
         _ = connection.input.write_all(&first_request);
         Ok(Self { connection, helpers, mark, first_request })
-    }
-
-    /// The names under which the runner may keep the helper.
-    pub fn digests(&self) -> Vec<String> {
-        self.helpers.iter().map(|helper| id::fingerprint(&[&helper.program])).collect()
     }
 
     /// Returns the connection on which the first request will be answered, and whether it is to a helper.

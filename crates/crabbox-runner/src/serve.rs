@@ -47,11 +47,13 @@ struct Server {
 }
 
 pub fn serve() -> ExitCode {
-    let alone = match std::env::args_os().nth(1).unwrap_or_default().to_str() {
-        Some(run::SUPERVISE) => Some(run::supervise()),
-        Some(name @ ("gzip" | "gunzip")) => Some(
-            gzip::filter(name == "gunzip").inspect_err(|cause| _ = writeln!(io::stderr(), "{name}: {cause}")),
-        ),
+    let argument =
+        |position| std::env::args_os().nth(position).unwrap_or_default().to_string_lossy().into_owned();
+    let complain = |cause: &io::Error| _ = writeln!(io::stderr(), "{}: {cause}", argument(1));
+    let alone = match &*argument(1) {
+        run::SUPERVISE => Some(run::supervise()),
+        "gzip" => Some(gzip::deflate().inspect_err(complain)),
+        "gunzip" => Some(gzip::inflate(argument(2).parse().unwrap_or(0)).inspect_err(complain)),
         _ => None,
     };
     if let Some(outcome) = alone {

@@ -6,6 +6,8 @@ checkpoint() {
   action=$1 mark=$2 state=$PWD/.crabbox/$3 workspace=$PWD/$3 patience=$5 argument=$6
   aim "$4"
   shift 6
+  # Fewer and longer reads and writes, for GNU tar.
+  export TAR_OPTIONS=--blocking-factor=256
   helper=
   for digest; do
     digest=${XDG_CACHE_HOME:-$HOME/.cache}/crabbox/runner/$digest
@@ -18,7 +20,7 @@ checkpoint() {
   trap 'rm -f "$state/holder"' EXIT
   [ "$action" != unpack ] || mkdir -p "$path" 2>/dev/null
   path=$(physical "$path")
-  part printf '%s\0' "$path" "$workspace" "$(physical "$HOME")"
+  part printf '%s\0' "$path" "$workspace" "$(physical "$HOME")" "$helper"
   "$action"
 }
 
@@ -46,7 +48,7 @@ await_lock() {
 }
 
 deflate() { if [ -n "$helper" ]; then "$helper" gzip; else gzip -1; fi; }
-inflate() { head -c "$length" | if [ -n "$helper" ]; then "$helper" gunzip; else gzip -d; fi; }
+inflate() { if [ -n "$helper" ]; then "$helper" gunzip "$length"; else head -c "$length" | gzip -d; fi; }
 # both FIRST SECOND: a pipe that fails if either does.
 both() {
   rm -f "$state/piped"
@@ -73,6 +75,9 @@ pack_files() {
       case $name in ./.crabbox | ./.crabbox/env | ./.crabbox/scripts | ./.crabbox-restore) continue ;; esac
       if [ -e "$name" ] || [ -L "$name" ]; then set -- "$@" "$name"; fi
     done
+  elif [ "$tolerated" = 1 ] && [ -d .git ]; then
+    # Its large packs go last, so that they travel while a restore still writes the small files.
+    set -- "$@" --anchored --exclude=./.git . .git
   else
     set -- "$@" .
   fi

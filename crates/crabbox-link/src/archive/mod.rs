@@ -41,8 +41,8 @@ struct Script {
     connection: Connection,
     reader: BufReader<UnixStream>,
     mark: String,
-    /// The folder, the workspace and the home, with no links in them.
-    paths: [PathBuf; 3],
+    /// The folder, the workspace and the home, with no links in them, and then the helper if it is there.
+    paths: [PathBuf; 4],
 }
 
 impl Script {
@@ -73,6 +73,15 @@ impl Script {
         _ = writeln!(self.connection.input, "{line}");
     }
 
+    /// Returns once it has left the workspace.
+    fn abandon(mut self) {
+        _ = self
+            .connection
+            .input
+            .shutdown(Shutdown::Write)
+            .and_then(|()| io::copy(&mut self.reader, &mut io::sink()));
+    }
+
     fn path(&self) -> String {
         self.paths[0].to_string_lossy().into()
     }
@@ -84,7 +93,7 @@ impl Script {
 
     /// Refuses a folder that holds the home, one of the `precious` paths, or our own records and forwarded variables.
     fn guard(&self, precious: &[&Path]) -> Result<()> {
-        let [path, workspace, home] = &self.paths;
+        let [path, workspace, home, _] = &self.paths;
         let lease = workspace.parent().unwrap_or(workspace);
         let is_ours = [lease, workspace].iter().any(|folder| path.starts_with(folder.join(".crabbox")));
         let is_near =
@@ -106,14 +115,23 @@ fn damaged(cause: io::Error) -> crabbox_core::Error {
 }
 
 impl Site<'_> {
+    /// As `begin`, with the helper installed if it can be.
+    fn begin_with_helper(&self, action: &str, argument: &str) -> Result<Script> {
+        let script = self.begin(action, argument)?;
+        if self.place.helpers.is_none() || !script.paths[3].as_os_str().is_empty() {
+            return Ok(script);
+        }
+        let launch = Launch::begin(self.place, frame::encode(&Request::Ping))?;
+        if !launch.finish(self.place, &|_| {})?.1 {
+            return Ok(script);
+        }
+        script.abandon();
+        self.begin(action, argument)
+    }
+
     /// Returns once the workspace is locked.
     fn begin(&self, action: &str, argument: &str) -> Result<Script> {
-        let mut helpers = Vec::new();
-        if matches!(action, "pack" | "unpack") && self.place.helpers.is_some() {
-            let launch = Launch::begin(self.place, frame::encode(&Request::Ping))?;
-            helpers = launch.digests();
-            launch.finish(self.place, &|_| {})?;
-        }
+        let helpers = self.place.helper_digests();
         let (mark, patience) = (format!("{:032x}", fastrand::u128(..)), self.patience.as_secs().to_string());
         let words = [
             action.as_bytes(),
@@ -144,7 +162,8 @@ impl Site<'_> {
 
     /// Writes the archive, and beside it what sync knows. Returns the folder's path.
     pub fn pack(&self, archive: &Path) -> Result<String> {
-        let (mut script, cannot) = (self.begin("pack", "")?, || format!("write {}", archive.display()));
+        let (mut script, cannot) =
+            (self.begin_with_helper("pack", "")?, || format!("write {}", archive.display()));
         script.guard(&[])?;
         script.say("go");
         let ledger = script.ledger()?;
@@ -175,7 +194,7 @@ impl Site<'_> {
     pub fn unpack(&self, archive: &Path, clears: bool) -> Result<String> {
         let (kept, cannot) = (archive.parent().unwrap_or(archive), || format!("read {}", archive.display()));
         let mut content = File::open(archive).context(ErrorKind::Usage, cannot)?;
-        let mut script = self.begin("unpack", if clears { "replace" } else { "overlay" })?;
+        let mut script = self.begin_with_helper("unpack", if clears { "replace" } else { "overlay" })?;
         let own = [self.place.checkout.as_ref(), kept].map(|path| path.canonicalize().unwrap_or(path.into()));
         let own = [own[0].as_path(), own[1].parent().unwrap_or(kept)];
         script.guard(if matches!(self.place.transport, Transport::Local) { &own } else { &[] })?;
