@@ -31,7 +31,10 @@ fn main() -> ExitCode {
 /// Returns the release binary.
 fn build() -> PathBuf {
     let mut cargo = Command::new(env!("CARGO"));
-    let status = cargo.args(["build", "--release", "--package", "crabbox"]).status().expect("run cargo");
+    let status = cargo
+        .args(["build", "--release", "-p", "crabbox", "-p", "crabbox-coordinator"])
+        .status()
+        .expect("run cargo");
     assert!(status.success(), "the build failed");
     let own = env::current_exe().expect("find the target folder");
     own.ancestors().nth(2).expect("xtask is in target/PROFILE").join("release/crabbox")

@@ -2,9 +2,11 @@
 
 mod checkpoints;
 mod contender;
+mod coordinator;
 mod leases;
 mod project;
 mod resources;
+mod routes;
 mod speed;
 mod table;
 
@@ -33,6 +35,8 @@ enum Case {
     Insertion,
     Container,
     List,
+    Coordinator,
+    Routes,
 }
 
 #[derive(Args)]
@@ -64,7 +68,10 @@ pub struct Options {
     /// Another crabbox binary to compare with
     #[arg(long, value_name = "PATH", value_parser = existing)]
     peer: Option<PathBuf>,
-    /// Measure this binary instead of building one
+    /// Another coordinator to compare with. It is started as ours is, on PostgreSQL
+    #[arg(long, value_name = "PATH", value_parser = existing)]
+    peer_coordinator: Option<PathBuf>,
+    /// Measure this binary, and the coordinator beside it, instead of building them
     #[arg(long, value_name = "PATH", value_parser = existing)]
     program: Option<PathBuf>,
 }
@@ -85,7 +92,8 @@ pub fn run(options: Options) {
     let (mut duels, mut costs) =
         (Table::new(&["Case", "crabbox", "Standard tool"]), Table::new(&["Case", "Cost"]));
     let own_project = [Case::Output, Case::BigFile, Case::Insertion, Case::Container, Case::List];
-    if options.only.is_empty() || options.only.iter().any(|case| !own_project.contains(case)) {
+    let needs_sizes = |case| !own_project.contains(case) && !matches!(case, Case::Coordinator | Case::Routes);
+    if options.only.is_empty() || options.only.iter().any(needs_sizes) {
         let real = options.repository.iter().map(|repository| Project::clone_of(&program, repository));
         let sizes = options.files.iter().filter(|_| options.repository.is_none());
         for project in real.chain(sizes.map(|&files| Project::generate(&program, files))) {
@@ -114,4 +122,11 @@ pub fn run(options: Options) {
         }
     }
     print!("{runs}{duels}{costs}");
+    let coordinator = program.with_file_name("crabbox-coordinator");
+    if options.wants(Case::Coordinator) {
+        print!("{}", coordinator::throughput(&coordinator, &options));
+    }
+    if options.wants(Case::Routes) {
+        print!("{}", routes::growth(&coordinator));
+    }
 }

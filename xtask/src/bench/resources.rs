@@ -86,11 +86,11 @@ fn peaks(label: String, project: &Project, ours: &Contender, probe: &Probe, tabl
     table.add(format!("Peak memory, {label}"), vec![peaks]);
 }
 
-fn mebibytes(kibibytes: u64) -> String {
+pub fn mebibytes(kibibytes: u64) -> String {
     format!("{:.0} MiB", kibibytes as f64 / 1024.0)
 }
 
-fn status(pid: i32, field: &str) -> u64 {
+pub fn status(pid: i32, field: &str) -> u64 {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
     let line = status.lines().find(|line| line.starts_with(field)).unwrap();
     line.split_whitespace().nth(1).unwrap().parse().unwrap()

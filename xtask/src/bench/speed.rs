@@ -45,9 +45,14 @@ impl Race {
         }
     }
 
+    /// In milliseconds.
+    pub fn medians(self) -> Vec<f64> {
+        self.times.into_iter().map(median_ms).collect()
+    }
+
     /// The medians, the others' also as multiples of ours.
     pub fn cells(self) -> Vec<String> {
-        let medians: Vec<_> = self.times.into_iter().map(median_ms).collect();
+        let medians = self.medians();
         let others = medians[1..].iter().map(|ms| format!("{ms:.0} ms ({:.2}x)", ms / medians[0]));
         [format!("{:.0} ms", medians[0])].into_iter().chain(others).collect()
     }
