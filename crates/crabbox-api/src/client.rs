@@ -6,8 +6,8 @@ use std::thread;
 use std::time::Duration;
 
 use crabbox_core::{Context, Error, ErrorKind, Result};
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::http::Call;
@@ -31,8 +31,34 @@ pub struct Client {
     pub url: String,
     pub timeout: Duration,
     credentials: Credentials,
-    /// Worked out at the first request, since both can take a process.
-    identity: Arc<OnceLock<Result<[String; 2]>>>,
+    /// Each is worked out when it is first needed, since it can take a process.
+    token: Arc<OnceLock<Result<String>>>,
+    sender: Arc<OnceLock<Sender>>,
+}
+
+/// Who a holder of the shared token says that they are.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Sender {
+    pub owner: String,
+    pub org: String,
+}
+
+impl Sender {
+    /// Git's part depends on the current folder.
+    fn here() -> Self {
+        let variable =
+            |name| Some(std::env::var(name).ok()?.trim().to_owned()).filter(|text| !text.is_empty());
+        let named =
+            ["CRABBOX_OWNER", "GIT_AUTHOR_EMAIL", "GIT_COMMITTER_EMAIL"].into_iter().find_map(variable);
+        Self {
+            owner: named.or_else(git_email).unwrap_or_default(),
+            org: variable("CRABBOX_ORG").unwrap_or_default(),
+        }
+    }
+}
+
+pub fn git_email() -> Option<String> {
+    first_line(&["git", "config", "user.email"].map(String::from)).ok()
 }
 
 /// With the status 0 if no answer came.
@@ -83,7 +109,8 @@ impl Client {
             url: url.trim_end_matches('/').into(),
             timeout: TIMEOUT,
             credentials,
-            identity: Arc::default(),
+            token: Arc::default(),
+            sender: Arc::default(),
         }
     }
 
@@ -102,28 +129,22 @@ impl Client {
         Self { timeout, ..self.clone() }
     }
 
+    pub fn sender(&self) -> &Sender {
+        self.sender.get_or_init(Sender::here)
+    }
+
+    /// So that a lease is asked about as it was asked for, from any folder and process.
+    pub fn sent_by(self, sender: Option<&Sender>) -> Self {
+        Self { sender: sender.map_or(self.sender, |sender| Arc::new(sender.clone().into())), ..self }
+    }
+
     fn headers(&self) -> Result<Vec<(&'static str, String)>> {
         let Credentials { token, token_command, admin_token, access } = &self.credentials;
-        let variable = |name| {
-            std::env::var(name).ok().map(|text| text.trim().to_owned()).filter(|text| !text.is_empty())
-        };
-        let identify = || {
-            let named =
-                ["CRABBOX_OWNER", "GIT_AUTHOR_EMAIL", "GIT_COMMITTER_EMAIL"].into_iter().find_map(variable);
-            let owner = named.or_else(|| first_line(&["git", "config", "user.email"].map(String::from)).ok());
-            let stored = if token.is_empty() { admin_token } else { token };
-            Ok([
-                if token_command.is_empty() { stored.clone() } else { first_line(token_command)? },
-                owner.unwrap_or_default(),
-            ])
-        };
-        let [token, owner] = self.identity.get_or_init(identify).clone()?;
+        let stored = if token.is_empty() { admin_token } else { token };
+        let find = || if token_command.is_empty() { Ok(stored.clone()) } else { first_line(token_command) };
+        let (token, Sender { owner, org }) = (self.token.get_or_init(find).clone()?, self.sender().clone());
         let bearer = if token.is_empty() { token } else { format!("Bearer {token}") };
-        let own = [
-            ("authorization", bearer),
-            ("x-crabbox-owner", owner),
-            ("x-crabbox-org", variable("CRABBOX_ORG").unwrap_or_default()),
-        ];
+        let own = [("authorization", bearer), ("x-crabbox-owner", owner), ("x-crabbox-org", org)];
         Ok(own.into_iter().chain(access.iter().cloned()).filter(|(_, value)| !value.is_empty()).collect())
     }
 

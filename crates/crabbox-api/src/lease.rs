@@ -90,8 +90,11 @@ wire! { CanceledCreate {
 }}
 wire! { Canceled { canceled_create: CanceledCreate; lease: Lease } }
 
-wire! { Heartbeat { expected_provider: String; idle_timeout_seconds: i64, telemetry: Telemetry } }
-wire! { Release { expected_provider: String; delete: bool } }
+wire! { Heartbeat {
+    #[serde(skip_serializing_if = "String::is_empty")] expected_provider: String;
+    idle_timeout_seconds: i64, telemetry: Telemetry,
+}}
+wire! { Release { #[serde(skip_serializing_if = "String::is_empty")] expected_provider: String; delete: bool } }
 
 wire! { Registration {
     provider: String, target: String, host: String, slug: String, windows_mode: String,

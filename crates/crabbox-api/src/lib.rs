@@ -23,7 +23,7 @@ pub mod lease;
 pub mod run;
 mod time;
 
-pub use client::{Client, Credentials, Failure};
+pub use client::{Client, Credentials, Failure, Sender, git_email};
 pub use time::Time;
 
 /// Go gives `null` for an empty list or object, so that counts as missing.

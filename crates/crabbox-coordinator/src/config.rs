@@ -16,6 +16,7 @@ use crate::db::Place;
 use crate::refusal::{given, or};
 
 const DAY: u64 = 86_400;
+const FOR_EVER: u64 = 36_500 * DAY;
 
 pub struct Config {
     pub listen: SocketAddr,
@@ -78,7 +79,11 @@ fn parsed<T: FromStr<Err: Display>>(name: &str, default: &str) -> Result<T> {
 }
 
 fn seconds(name: &str, default: &str, unit: u64) -> Result<Duration> {
-    parsed::<u32>(name, default).map(|count| Duration::from_secs((u64::from(count) * unit).min(36_500 * DAY)))
+    parsed::<u32>(name, default).map(|count| Duration::from_secs((u64::from(count) * unit).min(FOR_EVER)))
+}
+
+fn retention(name: &str, default: &str) -> Result<Duration> {
+    seconds(name, default, DAY).map(|time| if time.is_zero() { Duration::from_secs(FOR_EVER) } else { time })
 }
 
 /// Of the variable, and of its singular.
@@ -96,6 +101,9 @@ fn url(name: &str, default: &str) -> Result<String> {
 
 pub fn place(state_dir: Option<PathBuf>) -> Result<Place> {
     if let Some(url) = given(&text("DATABASE_URL")) {
+        let url = url
+            .replace("sslmode=verify-full", "sslmode=require")
+            .replace("sslmode=verify-ca", "sslmode=require");
         // The parser's words could quote a password.
         let mut config: postgres::Config =
             url.parse().map_err(|_| wrong("DATABASE_URL", "that is no PostgreSQL URL"))?;
@@ -198,8 +206,10 @@ fn rates() -> Result<BTreeMap<String, Micros>> {
     const NAME: &str = "CRABBOX_COST_RATES_JSON";
     let rates: BTreeMap<String, f64> =
         serde_json::from_str(&or(&text(NAME), "{}")).map_err(|why| wrong(NAME, why))?;
-    let exact =
-        |(key, rate): (String, f64)| Ok((key, format!("{rate:.6}").parse().map_err(|why| wrong(NAME, why))?));
+    let exact = |(key, rate): (String, f64)| match key.contains(':') {
+        true => Ok((key.to_lowercase(), format!("{rate:.6}").parse().map_err(|why| wrong(NAME, why))?)),
+        false => Err(wrong(NAME, format!("{key:?} is not provider:type"))),
+    };
     rates.into_iter().map(exact).collect()
 }
 
@@ -236,8 +246,8 @@ impl Config {
             rates: rates()?,
             outage_grace: seconds("CRABBOX_OUTAGE_GRACE_SECONDS", "180", 1)?,
             shutdown_timeout: Duration::from_millis(parsed("CRABBOX_SHUTDOWN_TIMEOUT_MS", "120000")?),
-            run_retention: seconds("CRABBOX_RUN_RETENTION_DAYS", "30", DAY)?,
-            lease_retention: seconds("CRABBOX_LEASE_RETENTION_DAYS", "400", DAY)?,
+            run_retention: retention("CRABBOX_RUN_RETENTION_DAYS", "30")?,
+            lease_retention: retention("CRABBOX_LEASE_RETENTION_DAYS", "400")?,
             sweep_interval: seconds("CRABBOX_ORPHAN_SWEEP_INTERVAL_SECONDS", "900", 1)?,
             sweep_grace: seconds("CRABBOX_ORPHAN_SWEEP_GRACE_SECONDS", "900", 1)?,
         })

@@ -63,7 +63,7 @@ pub fn to_cents(micros: i64) -> f64 {
     (micros.saturating_add(5000) / 10_000) as f64 / 100.0
 }
 
-/// The names of the counters that a lease's caps read: its counts, then its months.
+/// The names of the counters that a lease's caps read: its counts, then its months. It counts for as long as it costs.
 fn counter_names(lease: &Lease) -> [[String; 3]; 2] {
     let whose = [String::new(), format!("\nowner\n{}", lease.owner), format!("\norg\n{}", lease.org)];
     [ACTIVE.into(), format!("spent {}", lease.created_at.month())]
@@ -133,10 +133,18 @@ impl Caps {
 type Tally = [i64; 7];
 
 impl Stored {
-    /// What it has reserved while its machine runs, and afterwards what it has cost.
+    /// Its whole TTL while its machine runs, and afterwards the time that it had one.
+    fn billed_seconds(&self) -> i64 {
+        let seconds = match self.paid_until {
+            None => self.lease.ttl_seconds,
+            Some(_) if self.lease.cloud_id.is_empty() => 0,
+            Some(end) => end.since(self.lease.created_at).as_secs().max(1),
+        };
+        seconds.next_multiple_of(self.billing_period.max(1) as u64) as i64
+    }
+
     pub fn committed(&self) -> i64 {
-        let ran = self.paid_until.map(|end| end.since(self.lease.created_at).as_secs());
-        cost(self.hourly, ran.unwrap_or(self.lease.ttl_seconds) as i64)
+        cost(self.hourly, self.billed_seconds())
     }
 
     fn tally(&self) -> Tally {
@@ -150,7 +158,7 @@ impl Stored {
             running,
             seconds,
             running * self.hourly,
-            seconds * self.hourly,
+            if running == 1 { seconds } else { self.billed_seconds() } * self.hourly,
             self.committed(),
         ]
     }
@@ -163,7 +171,7 @@ pub fn account(sql: &mut Sql, before: Option<&Stored>, after: &Stored) -> Outcom
         before.map(|it| (it, -1)).into_iter().chain([(after, 1)]).filter(|(it, _)| it.is_managed())
     {
         let (lease, tally) = (&stored.lease, stored.tally());
-        for (names, amount) in counter_names(lease).into_iter().zip([tally[1], tally[6]]) {
+        for (names, amount) in counter_names(lease).into_iter().zip([tally[2], tally[6]]) {
             names.into_iter().for_each(|name| *counters.entry(name).or_default() += sign * amount);
         }
         *counters.entry(UNDELETED.into()).or_default() += sign * i64::from(lease.cleanup_error.is_some());

@@ -58,6 +58,7 @@ fn work(Cli { state_dir, task }: Cli) -> Result<()> {
     match task {
         Task::Serve { listen } => {
             let config = config::Config::read(listen)?;
+            leases::cloud::check_variables()?;
             http::serve(app::App::start(config, &place()?)?)
         }
         Task::Backup { file } => db::backup(&place()?, &file),

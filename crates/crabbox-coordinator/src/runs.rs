@@ -305,7 +305,9 @@ pub fn list(call: &Call) -> Outcome<Reply> {
     };
     let found = call.app.db.read(|sql| {
         ways.iter()
-            .map(|way| sql.newest::<Run>("runs", "started_at", &[&wanted[..], way].concat(), limit))
+            .map(|way| {
+                sql.newest::<Run>("runs", "started_at", &[&wanted[..1], way, &wanted[1..]].concat(), limit)
+            })
             .collect::<Outcome<Vec<_>>>()
     })?;
     let mut runs = Vec::from_iter(found.into_iter().flatten());

@@ -107,6 +107,6 @@ fn forget(app: &App) -> Outcome<()> {
         sql.run("DELETE FROM replicas WHERE seen_at < $1", &[(now.0 - FORGETTING.as_millis() as i64).into()])
     })?;
     let oldest = Time(now.0 - app.config.run_retention.as_millis() as i64);
-    while !app.config.run_retention.is_zero() && app.db.write(|sql| runs::forget_some(sql, oldest))? {}
+    while app.db.write(|sql| runs::forget_some(sql, oldest))? {}
     Ok(())
 }

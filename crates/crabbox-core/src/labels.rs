@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize};
 use crate::money::Micros;
 
 const PRICE: &str = "price_micro_usd_per_hour";
+/// On a machine, it names the coordinator's database that made it. Callers choose lease ids, so those can clash.
+pub const FLEET: &str = "coordinator";
 const LONGEST_VALUE: usize = 63;
 pub const LONGEST_TTL: Duration = Duration::from_secs(24 * 3600);
 

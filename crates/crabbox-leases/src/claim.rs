@@ -96,6 +96,8 @@ pub(crate) struct Route {
     /// Or the one that is only told of it.
     #[serde(rename = "coordinatorRegistrationURL", skip_serializing_if = "is_default")]
     pub registry: String,
+    #[serde(rename = "coordinatorSender", skip_serializing_if = "Option::is_none")]
+    pub sender: Option<crabbox_api::Sender>,
 }
 
 /// The checkpoint that has charge of a machine.
@@ -144,6 +146,7 @@ impl Claim {
         }
         let registry =
             request.caller.coordinator.as_ref().filter(|_| broker::only_registers(request.settings));
+        let broker = adapter.broker(request.settings)?;
         let settings = Some(crate::route::snapshot(adapter, request.settings));
         Ok(Self {
             lease_id: lease_id.into(),
@@ -156,7 +159,13 @@ impl Claim {
                 root: root.into(),
                 variables: request.variables(adapter),
                 scope: String::new(),
-                broker: adapter.broker(request.settings)?.map(|client| client.url).unwrap_or_default(),
+                sender: request
+                    .caller
+                    .coordinator
+                    .as_ref()
+                    .filter(|_| broker.is_some() || registry.is_some())
+                    .map(|it| it.sender().clone()),
+                broker: broker.map(|client| client.url).unwrap_or_default(),
                 registry: registry.map(|client| client.url.clone()).unwrap_or_default(),
             },
             labels,

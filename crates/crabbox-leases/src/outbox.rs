@@ -6,8 +6,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use crabbox_api::Client;
-use crabbox_api::lease::{Heartbeat, OneLease, Registration, Release};
+use crabbox_api::lease::{Heartbeat, OneLease, Registration, Release, Telemetry};
+use crabbox_api::{Client, Sender};
 use crabbox_core::{ErrorKind, Result};
 use crabbox_link::Address;
 use crabbox_providers::broker::lease_path;
@@ -31,6 +31,7 @@ pub struct Errand {
     pub url: String,
     /// Its config has the credentials.
     pub checkout: PathBuf,
+    pub sender: Option<Sender>,
     pub is_registered: bool,
     /// What the coordinator calls the run, once it has been told of it.
     pub remote_id: String,
@@ -129,6 +130,7 @@ impl Leases {
             Errand {
                 url: url.into(),
                 checkout,
+                sender: claim.route.sender.clone(),
                 is_registered: !claim.is_brokered(),
                 file,
                 ..Errand::default()
@@ -196,6 +198,7 @@ impl Leases {
         lease_id: &str,
         errand: &Errand,
         client: &Client,
+        telemetry: Option<Telemetry>,
     ) -> Result<(), crabbox_api::Failure> {
         let path = lease_path(lease_id);
         let told = match self.get(lease_id)?.filter(|claim| claim.state() != RELEASED) {
@@ -208,8 +211,7 @@ impl Leases {
             }
             Some(claim) => {
                 let idle_timeout_seconds = Some(claim.idle_seconds_to_tell());
-                let beat =
-                    Heartbeat { expected_provider: claim.provider, idle_timeout_seconds, telemetry: None };
+                let beat = Heartbeat { expected_provider: claim.provider, idle_timeout_seconds, telemetry };
                 client.send("POST", &format!("{path}/heartbeat"), &beat)
             }
         };

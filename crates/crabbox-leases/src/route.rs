@@ -165,7 +165,7 @@ impl Leases {
         self.with_request(claim, current, |adapter, request| {
             let client = self.caller.coordinator.clone().filter(|client| client.url == claim.route.broker);
             let provider = match client {
-                Some(client) => Some(adapter.open_at(client, request)?),
+                Some(client) => Some(adapter.open_at(client.sent_by(claim.route.sender.as_ref()), request)?),
                 None if claim.is_brokered() => {
                     let cause = format!(
                         "{} is from the coordinator {}, which is not set here",

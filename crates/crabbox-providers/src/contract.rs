@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crabbox_api::Client;
-use crabbox_core::labels::Labels;
+use crabbox_core::labels::{FLEET, Labels};
 use crabbox_core::money::Micros;
 use crabbox_core::settings::{Setting, Settings};
 use crabbox_core::{ErrorKind, Result, id};
@@ -60,6 +60,12 @@ pub struct Brokering {
     pub fields: &'static [(&'static str, &'static Setting)],
     /// The variables that the coordinator lacks for it.
     pub missing: fn() -> Vec<&'static str>,
+    /// Fails if one of its other variables cannot be read.
+    pub check: fn() -> Result<()>,
+    /// Whether a request's field, with this value, reaches what others keep in the account.
+    pub needs_admin: fn(&str, &str) -> bool,
+    /// A machine is paid for in whole periods of this many seconds.
+    pub billing_period: i64,
     /// What an hour of a type is taken to cost if the provider cannot be asked.
     pub usual_price: fn(&str) -> Micros,
 }
@@ -269,6 +275,7 @@ pub trait Provider: Send + Sync {
     /// The lease's machine among these.
     fn pick(&self, lease: &Identity, machines: Vec<Machine>) -> Result<Option<Machine>> {
         Ok(machines.into_iter().find(|machine| match lease.cloud_id.as_str() {
+            "" if machine.labels.get(FLEET) != lease.labels.get(FLEET) => false,
             "" => {
                 machine.labels.get("lease") == lease.lease_id
                     || (machine.labels.get("lease").is_empty() && machine.name == lease.name())

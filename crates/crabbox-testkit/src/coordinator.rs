@@ -43,24 +43,34 @@ impl Database {
         chown(&folder, Some(uid), Some(gid))
             .and_then(|()| fs::set_permissions(&folder, Permissions::from_mode(0o700)))
             .unwrap();
-        let command = |program| {
-            let mut command = Command::new(postgresql(program));
-            command.env_clear().current_dir(&folder).uid(uid).gid(gid).args(["-D", "data"]);
-            command
-        };
-        Outcome::of(command("initdb").args(["--no-sync", "-A", "trust", "-U", "crab", "-E", "UTF8"]))
-            .success();
-        let mut server = command("postgres");
-        server
-            .args(["-c", "listen_addresses=", "-k"])
-            .arg(&folder)
-            .stdin(Stdio::null())
-            .stderr(Stdio::null());
-        database.server = Some(server.spawn().unwrap());
+        let mut initdb = database.tool("initdb");
+        Outcome::of(initdb.args(["--no-sync", "-A", "trust", "-U", "crab", "-E", "UTF8"])).success();
+        database.start();
+        database
+    }
+
+    fn tool(&self, program: &str) -> Command {
+        let (mut command, (uid, gid)) = (Command::new(postgresql(program)), login_ids());
+        command.env_clear().current_dir(&self.folder).uid(uid).gid(gid).args(["-D", "data"]);
+        command
+    }
+
+    /// Starts PostgreSQL's server.
+    pub fn start(&mut self) {
+        let (mut server, folder) = (self.tool("postgres"), self.folder.path());
+        server.args(["-c", "listen_addresses=", "-k"]).arg(folder).stdin(Stdio::null()).stderr(Stdio::null());
+        self.server = Some(server.spawn().unwrap());
         wait_until("PostgreSQL is ready", || {
             fs::read_to_string(folder.join("data/postmaster.pid")).is_ok_and(|it| it.contains("\nready"))
         });
-        database
+    }
+
+    /// As in a crash.
+    pub fn stop(&mut self) {
+        if let Some(mut server) = self.server.take() {
+            signal(server.id() as i32, Signal::QUIT);
+            _ = server.wait();
+        }
     }
 
     pub fn both() -> impl Iterator<Item = Self> {
@@ -90,10 +100,7 @@ impl Drop for Database {
         if std::thread::panicking() {
             eprintln!("failed on {}", if self.is_shared() { "PostgreSQL" } else { "SQLite" });
         }
-        if let Some(server) = &mut self.server {
-            signal(server.id() as i32, Signal::QUIT);
-            _ = server.wait();
-        }
+        self.stop();
     }
 }
 

@@ -5,11 +5,12 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use bstr::ByteSlice;
+use crabbox_api::lease::Telemetry;
 use crabbox_api::run::{Begin, Event, Finish, OneEvent, OneRun, Samples};
 use crabbox_api::{Client, Failure, Time};
 use crabbox_core::{ErrorKind, Result};
 use crabbox_evidence::log::Log;
-use crabbox_evidence::{History, Record, State};
+use crabbox_evidence::{Filter, History, Record, State};
 use crabbox_leases::{Errand, Leases};
 use serde_json::json;
 
@@ -40,6 +41,7 @@ pub fn serve(lease_id: &str) -> Result<()> {
     let folders = config::folders()?;
     let (leases, history) = (Leases::new(&folders), History::of(&folders.state));
     let (mut told, mut busy_at, mut pause, mut known) = (HashMap::new(), Instant::now(), NAP, None::<Client>);
+    let mut sampled = None;
     while let Some(errands) =
         leases.errands(lease_id, busy_at.elapsed() > LINGER || leases.get(lease_id)?.is_none())?
     {
@@ -47,16 +49,20 @@ pub fn serve(lease_id: &str) -> Result<()> {
         for mut errand in errands {
             // It is read again after a failure, since the user may have logged in meanwhile.
             let client = known.take().or_else(|| config::coordinator_for(&folders, &errand.checkout));
-            let client = client.filter(|client| client.url == errand.url);
+            let client =
+                client.filter(|client| client.url == errand.url).map(|it| it.sent_by(errand.sender.as_ref()));
             let outcome = match &client {
                 None => Err(ErrorKind::Unreachable.error("its coordinator is no longer set").into()),
                 Some(client) if errand.is_for_claim() => {
-                    leases.tell_of(lease_id, &errand, client).map(|()| Progress::Done)
+                    let sample = last_sample(&history, lease_id)
+                        .filter(|it| sampled.replace(it.clone()).as_ref() != Some(it));
+                    leases.tell_of(lease_id, &errand, client, sample).map(|()| Progress::Done)
                 }
                 Some(client) => tell_of_run(&mut errand, &history, client, &mut told),
             };
             let may_pass = outcome.as_ref().is_err_and(|it| {
-                it.may_pass() || matches!(it.status, 401 | 429) || it.error.kind == ErrorKind::Provider
+                let is_a_proxys = it.status != 0 && it.code.is_empty();
+                it.may_pass() || is_a_proxys || it.status == 429 || it.error.kind == ErrorKind::Provider
             });
             if matches!(outcome, Ok(Progress::Done | Progress::Following)) {
                 busy_at = Instant::now();
@@ -81,25 +87,42 @@ pub fn serve(lease_id: &str) -> Result<()> {
     Ok(())
 }
 
-/// `told` has how many events the coordinator has of each run. It is asked again after a failure, so none is sent twice.
+fn last_sample(history: &History, lease_id: &str) -> Option<Telemetry> {
+    let latest = history.search(&Filter { lease: Some(lease_id), ..Filter::default() }, 2).ok()?;
+    serde_json::from_value(latest.into_iter().find_map(|mut record| record.samples.pop())?).ok()
+}
+
+/// `told` has how many events the coordinator has of each run, and what they were made from.
+/// It is asked again after a failure, so none is sent twice.
 fn tell_of_run(
     errand: &mut Errand,
     history: &History,
     client: &Client,
-    told: &mut HashMap<String, usize>,
+    told: &mut HashMap<String, (usize, (Option<u64>, u64))>,
 ) -> Result<Progress, Failure> {
     let record = history.find(&errand.subject)?;
+    let (log_file, is_running) = (history.log_file(&record.run_id), record.state() == State::Running);
+    let basis = (record.command_at, log_file.metadata().map_or(0, |it| it.len().min(8 * LIVE_OUTPUT as u64)));
+    let going_on = if record.detached { Progress::Waiting } else { Progress::Following };
+    if is_running && told.get(&errand.subject).is_some_and(|(_, earlier)| *earlier == basis) {
+        return Ok(going_on);
+    }
     let mut count = match told.remove(&errand.subject) {
-        Some(count) => count,
+        Some((count, _)) => count,
         None if errand.remote_id.is_empty() => {
-            let OneRun { run } = client.send("POST", "/runs", &begin(&record))?;
+            let send = |begin| client.send("POST", "/runs", &begin);
+            let OneRun { run } = send(begin(&record)).or_else(|failure| match &*failure.code {
+                // The original takes only the ids that it makes.
+                "invalid_lease_id" => send(Begin { lease_id: String::new(), ..begin(&record) }),
+                _ => Err(failure),
+            })?;
             errand.remote_id =
                 Some(run.id).filter(|id| crabbox_core::id::is_run_id(id)).unwrap_or(record.run_id.clone());
             errand.save().map(|()| run.event_count as usize)?
         }
         None => client.get::<OneRun>(&format!("/runs/{}", errand.remote_id))?.run.event_count as usize,
     };
-    let (path, log) = (format!("/runs/{}", errand.remote_id), Log::read(&history.log_file(&record.run_id))?);
+    let (path, log) = (format!("/runs/{}", errand.remote_id), Log::read(&log_file)?);
     for event in live_events(&record, &log).iter().skip(count) {
         client.send::<OneEvent>("POST", &format!("{path}/events"), event)?;
         count += 1;
@@ -109,8 +132,8 @@ fn tell_of_run(
             .send::<OneRun>("POST", &format!("{path}/finish"), &finish(&record, &log, status))
             .map(drop)?,
         (None, State::Running) => {
-            told.insert(errand.subject.clone(), count);
-            return Ok(if record.detached { Progress::Waiting } else { Progress::Following });
+            told.insert(errand.subject.clone(), (count, basis));
+            return Ok(going_on);
         }
         (None, _) => {
             let message =

@@ -46,7 +46,9 @@ fn watch_over(lease_id: &str) -> Result<()> {
     let folders = config::folders()?;
     let leases = Leases::new(&folders);
     let coordinator = leases.checkout_of(lease_id).and_then(|root| config::coordinator_for(&folders, &root));
-    leases.for_caller(Caller { coordinator, ..Caller::default() }).watch_over(lease_id)
+    leases.for_caller(Caller { coordinator, ..Caller::default() }).watch_over(lease_id)?;
+    runs::give_up_detached(&folders, lease_id);
+    Ok(())
 }
 
 fn dispatch(ui: &Ui) -> Result<u8> {

@@ -1,9 +1,11 @@
 //! Whose the recorded runs are, and their records as JSON.
 
 use std::env;
-use std::process::Command;
 
-use crabbox_evidence::{Record, State, timestamp};
+use crabbox_core::id;
+use crabbox_evidence::{Filter, History, Record, State, timestamp};
+use crabbox_leases::Leases;
+use crabbox_providers::Folders;
 use serde_json::{Value, json};
 
 pub struct Identity {
@@ -20,9 +22,22 @@ impl Identity {
 
     /// Stands for whatever a record leaves empty.
     pub fn usual() -> Self {
-        let answer = Command::new("git").args(["config", "user.email"]).output();
-        let email = answer.map(|it| String::from_utf8_lossy(it.stdout.trim_ascii()).into_owned());
-        Self { owner: or(&email.unwrap_or_default(), "unknown").into(), org: "unknown".into() }
+        Self { owner: crabbox_api::git_email().unwrap_or("unknown".into()), org: "unknown".into() }
+    }
+}
+
+/// Once a lease's machine is gone, nobody can collect its detached runs any more.
+pub fn give_up_detached(folders: &Folders, lease_id: &str) {
+    let (history, claim) = (History::of(&folders.state), Leases::new(folders).get(lease_id));
+    if !id::is_canonical_lease_id(lease_id) || !claim.is_ok_and(|it| it.is_none_or(|it| it.is_tombstone())) {
+        return;
+    }
+    let filter = Filter { lease: Some(lease_id), state: Some(State::Running), ..Filter::default() };
+    let running = history.search(&filter, usize::MAX).unwrap_or_default();
+    for mut journal in running.iter().filter_map(|record| history.resume(&record.run_id)) {
+        journal.record.ending = Some("runner-gone".into());
+        journal.record.error = Some("its lease was released before its result was collected".into());
+        journal.end();
     }
 }
 

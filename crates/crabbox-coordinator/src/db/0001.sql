@@ -10,12 +10,17 @@ CREATE INDEX leases_by_state ON leases (state, created_at);
 CREATE INDEX leases_by_owner ON leases (owner, created_at);
 CREATE INDEX leases_by_owner_and_state ON leases (owner, state, created_at);
 CREATE INDEX leases_by_org ON leases (org, created_at);
+CREATE INDEX leases_by_org_and_state ON leases (org, state, created_at);
 CREATE INDEX leases_by_provider ON leases (provider, created_at);
+CREATE INDEX leases_by_provider_and_state ON leases (provider, state, created_at);
 CREATE INDEX leases_by_slug ON leases (live_slug, owner) WHERE live_slug IS NOT NULL;
 CREATE INDEX leases_by_due ON leases (due_at);
 
-CREATE TABLE shares (lease_id TEXT NOT NULL, grantee TEXT NOT NULL, created_at BIGINT NOT NULL, PRIMARY KEY (lease_id, grantee));
+CREATE TABLE shares (
+  lease_id TEXT NOT NULL, grantee TEXT NOT NULL, state TEXT NOT NULL, created_at BIGINT NOT NULL, PRIMARY KEY (lease_id, grantee)
+);
 CREATE INDEX shares_by_grantee ON shares (grantee, created_at);
+CREATE INDEX shares_by_grantee_and_state ON shares (grantee, state, created_at);
 
 -- Sums over the leases, kept with each change, so that no cap or report reads them all.
 CREATE TABLE counters (name TEXT PRIMARY KEY, amount BIGINT NOT NULL);
@@ -33,9 +38,13 @@ CREATE TABLE runs (
 CREATE INDEX runs_by_age ON runs (started_at);
 CREATE INDEX runs_by_state ON runs (state, started_at);
 CREATE INDEX runs_by_owner ON runs (owner, started_at);
+CREATE INDEX runs_by_owner_and_state ON runs (owner, state, started_at);
 CREATE INDEX runs_by_org ON runs (org, started_at);
+CREATE INDEX runs_by_org_and_state ON runs (org, state, started_at);
 CREATE INDEX runs_by_lease ON runs (lease_id, started_at);
+CREATE INDEX runs_by_lease_and_state ON runs (lease_id, state, started_at);
 CREATE INDEX runs_by_lease_owner ON runs (lease_owner, started_at);
+CREATE INDEX runs_by_lease_owner_and_state ON runs (lease_owner, state, started_at);
 CREATE TABLE events (run_id TEXT NOT NULL, seq BIGINT NOT NULL, doc TEXT NOT NULL, PRIMARY KEY (run_id, seq));
 CREATE TABLE logs (run_id TEXT PRIMARY KEY, doc TEXT NOT NULL);
 

@@ -93,6 +93,8 @@ impl<'a> Sql<'a> {
     }
 
     /// The newest documents of a `selection`, among those whose columns have the given values. An empty value allows any.
+    ///
+    /// The first with a value chooses the index, together with the state. So the column that fewest share comes first.
     pub fn newest<T: DeserializeOwned>(
         &mut self,
         selection: &str,
@@ -101,8 +103,11 @@ impl<'a> Sql<'a> {
         limit: i64,
     ) -> Outcome<Vec<T>> {
         let wanted = wanted.iter().filter(|(_, value)| !value.is_empty());
-        let conditions: String =
-            wanted.clone().zip(1..).map(|((column, _), at)| format!(" AND {column} = ${at}")).collect();
+        let condition = |((column, _), at): (&(&str, _), _)| match at == 1 || column.ends_with("state") {
+            true => format!(" AND {column} = ${at}"),
+            false => format!(" AND {column} || '' = ${at}"),
+        };
+        let conditions: String = wanted.clone().zip(1..).map(condition).collect();
         let parameters = Vec::from_iter(wanted.map(|(_, value)| value.into()).chain([limit.into()]));
         self.docs(
             &format!(

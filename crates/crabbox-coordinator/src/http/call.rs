@@ -15,6 +15,8 @@ use crate::auth::Sender;
 use crate::refusal::{Outcome, Refusal};
 
 pub const LARGEST_LIMIT: i64 = 500;
+/// Each takes many times its bytes in memory.
+const MOST_VALUES: usize = 100_000;
 
 pub struct Call {
     pub app: Arc<App>,
@@ -49,6 +51,9 @@ impl Call {
     pub fn body<T: DeserializeOwned>(&self) -> Outcome<T> {
         match self.body.trim_ascii() {
             [] => crabbox_api::parse(b"{}").map_err(|cause| cause.to_string()),
+            json if count_values(json) > MOST_VALUES => {
+                Err(format!("the body has over {MOST_VALUES} values"))
+            }
             json @ [b'{', ..] => {
                 crabbox_api::parse(json).map_err(|cause| format!("{:.300}", cause.to_string()))
             }
@@ -56,6 +61,20 @@ impl Call {
         }
         .map_err(|why| Refusal::bad("invalid_json", why))
     }
+}
+
+/// About: it counts the commas and openings outside strings.
+fn count_values(json: &[u8]) -> usize {
+    let (mut bytes, mut is_text, mut count) = (json.iter(), false, 0);
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'\\' => _ = bytes.next(),
+            b'"' => is_text = !is_text,
+            b',' | b'[' | b'{' if !is_text => count += 1,
+            _ => {}
+        }
+    }
+    count
 }
 
 pub struct Reply(pub(super) Response<Full<Bytes>>);

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crabbox_api::lease::Heartbeat;
+use crabbox_api::run::Event;
 use futures_util::{SinkExt, StreamExt};
 use hyper::upgrade::{OnUpgrade, Upgraded};
 use hyper_util::rt::TokioIo;
@@ -24,6 +25,8 @@ use crate::refusal::{Outcome, Refusal};
 use crate::{leases, runs};
 
 const LARGEST_MESSAGE: usize = 64 << 10;
+/// Of a frame's events, in bytes. The original's CLI reads no frame over 32 KiB.
+const FRAME_ROOM: usize = 31 << 10;
 const MOST_SUBSCRIPTIONS: usize = 32;
 /// How soon an event that another replica has stored is passed on.
 const POLL: Duration = Duration::from_millis(250);
@@ -161,7 +164,7 @@ impl Socket {
     async fn send_events(&mut self, run_id: String, mut must_answer: bool) -> Option<()> {
         while let Some(&(after, limit)) = self.subscriptions.get(&run_id) {
             let (call, id) = (self.call.clone(), run_id.clone());
-            let events =
+            let mut events =
                 match blocking(move || runs::events_after(&call.app, &id, call.who(), after, limit)).await {
                     Ok(events) => events,
                     Err(refusal) if refusal.status >= 500 => return self.close(CloseCode::Again).await,
@@ -170,13 +173,19 @@ impl Socket {
                         return self.say(error("not_found", "there is no such run")).await;
                     }
                 };
+            let (found, mut size) = (events.len(), 0);
+            let fits = |event: &&Event| {
+                size += json!(event).to_string().len() + 1;
+                size <= FRAME_ROOM
+            };
+            events.truncate(events.iter().take_while(fits).count().max(1));
             let last = events.last().map_or(after, |event| event.seq);
             self.subscriptions.insert(run_id.clone(), (last, limit));
             if std::mem::take(&mut must_answer) || !events.is_empty() {
                 self.say(json!({ "type": "run_events", "runID": run_id, "events": events, "nextSeq": last }))
                     .await?;
             }
-            if (events.len() as i64) < limit {
+            if events.len() == found && (found as i64) < limit {
                 break;
             }
         }

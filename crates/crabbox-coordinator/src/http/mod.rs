@@ -23,7 +23,7 @@ use tokio::time::{sleep, timeout};
 
 pub use self::call::{Call, Reply};
 pub use self::routes::openapi;
-use self::routes::{Access, CONTROL, Route};
+use self::routes::{Access, CONTROL, READY, Route};
 use crate::app::App;
 use crate::auth::Sender;
 use crate::refusal::{Outcome, Refusal};
@@ -32,11 +32,14 @@ use crate::watch::log;
 const MOST_CONNECTIONS: u32 = 4096;
 /// Also how long a connection may be idle.
 const HEADER_TIMEOUT: Duration = Duration::from_secs(75);
-const BODY_TIMEOUT: Duration = Duration::from_secs(120);
 /// Up to this much of a body is read before its sender is known.
 const SMALL_BODY: u64 = 64 << 10;
-/// How many larger ones are held at once.
-static LARGE_BODIES: Semaphore = Semaphore::const_new(8);
+const SMALL_BODY_TIMEOUT: Duration = Duration::from_secs(10);
+const LARGE_BODY_TIMEOUT: Duration = Duration::from_secs(120);
+/// How many bytes of large bodies are held at once.
+static BODY_ROOM: Semaphore = Semaphore::const_new(512 << 20);
+/// For that room, for the database to show that it is ready, and for it to hear that this replica has left.
+const SHORT_WAIT: Duration = Duration::from_secs(5);
 
 /// A connection counts for as long as anything has this.
 type Seat = Arc<OwnedSemaphorePermit>;
@@ -46,8 +49,8 @@ pub fn serve(app: Arc<App>) -> Result<()> {
         tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(1024).build();
     let runtime = runtime.context(ErrorKind::Other, || "start")?;
     let served = runtime.block_on(listen(&app));
+    _ = runtime.block_on(async { timeout(SHORT_WAIT, blocking(move || crate::upkeep::leave(&app))).await });
     runtime.shutdown_background();
-    crate::upkeep::leave(&app);
     served
 }
 
@@ -188,16 +191,28 @@ async fn handle(
     if body.size_hint().lower() > largest as u64 {
         return Err(too_large());
     }
-    let room = if is_large && largest > 1 << 20 { LARGE_BODIES.acquire().await.ok() } else { None };
-    call.body = match timeout(BODY_TIMEOUT, Limited::new(body, largest).collect()).await {
+    let length = body.size_hint().upper().map_or(largest, |length| length as usize);
+    let (room, patience) = match length as u64 {
+        0..=SMALL_BODY => (None, SMALL_BODY_TIMEOUT),
+        _ => {
+            let room = timeout(SHORT_WAIT, BODY_ROOM.acquire_many(length as u32)).await;
+            (Some(room.map_err(|_| Refusal::new(503, "busy", "try again shortly"))?), LARGE_BODY_TIMEOUT)
+        }
+    };
+    call.body = match timeout(patience, Limited::new(body, largest).collect()).await {
         Ok(Ok(body)) => body.to_bytes(),
         Ok(Err(cause)) if cause.is::<http_body_util::LengthLimitError>() => return Err(too_large()),
         _ => return Err(Refusal::new(408, "request_timeout", "the body did not arrive")),
     };
-    Ok(blocking(move || {
+    let handled = blocking(move || {
         let (_held, outcome) =
             ((room, seat), call.authorize(route.access).and_then(|()| (route.handler)(&call)));
         (call.who.map(|who| who.owner), outcome)
-    })
-    .await)
+    });
+    match route.name {
+        READY => {
+            timeout(SHORT_WAIT, handled).await.map_err(|late| Refusal::unavailable("the database", late))
+        }
+        _ => Ok(handled.await),
+    }
 }

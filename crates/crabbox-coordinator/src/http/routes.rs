@@ -18,6 +18,7 @@ use crate::refusal::{Outcome, Refusal};
 use crate::{cost, runs};
 
 pub(super) const CONTROL: &str = "GET /v1/control";
+pub(super) const READY: &str = "GET /v1/ready";
 const LEASE_FILTERS: &[&str] = &["state", "provider", "owner", "org", "limit"];
 
 #[derive(Clone, Copy, PartialEq)]
@@ -105,12 +106,12 @@ pub(super) static ROUTES: &[Route] = &[
     route::<Pool>("GET /v1/pool", Admin, admin::pool, "The machines that the providers have").with(&["provider"]),
     route::<Leases>("GET /v1/admin/leases", Admin, leases::list, "Everybody's leases").with(LEASE_FILTERS),
     route::<OneLease>("POST /v1/admin/leases/{id}/release", Admin, leases::release, "End anybody's lease").taking::<Release>(),
-    route::<OneLease>("POST /v1/admin/leases/{id}/delete", Admin, admin::delete, "The same, and wait until its machine is gone"),
+    route::<OneLease>("POST /v1/admin/leases/{id}/delete", Admin, admin::delete, "The same, and wait until its machine is gone").with(&["anyAccount"]),
     route::<Value>("GET /v1/admin/orphan-sweep", Admin, admin::show_orphans, "The labelled machines that no lease has"),
     route::<Value>("POST /v1/admin/orphan-sweep", Admin, admin::delete_orphans, "Delete those that are provably ours"),
     route::<()>("GET /metrics", Admin, metrics, "Metrics for Prometheus").in_text(),
     route::<Value>("GET /v1/health", Anyone, |_| Reply::ok(&json!({ "ok": true, "service": "crabbox-coordinator" })), "Whether the process answers"),
-    route::<Value>("GET /v1/ready", Anyone, ready, "Whether its database does too"),
+    route::<Value>(READY, Anyone, ready, "Whether its database does too"),
     route::<Value>("GET /v1/openapi.json", Anyone, |_| Reply::ok(&openapi()), "This description"),
 ];
 

@@ -7,7 +7,7 @@ use crabbox_api::lease::{OneLease, Pool, PoolMachine, Readiness};
 use crabbox_providers::Machine;
 use serde_json::{Value, json};
 
-use super::cloud::{Cloud, adapter, adapters};
+use super::cloud::{Cloud, adapter, configured};
 use super::stored::{Need, Stored, Whereabouts};
 use crate::http::{Call, Reply};
 use crate::refusal::{Outcome, Refusal};
@@ -27,10 +27,8 @@ pub fn readiness(call: &Call) -> Outcome<Reply> {
 }
 
 pub fn pool(call: &Call) -> Outcome<Reply> {
-    let configured =
-        adapters().filter(|(_, brokering)| (brokering.missing)().is_empty()).map(|(adapter, _)| adapter.name);
     let names =
-        if call.query("provider").is_empty() { configured.collect() } else { vec![call.query("provider")] };
+        if call.query("provider").is_empty() { configured().collect() } else { vec![call.query("provider")] };
     let mut machines = Vec::new();
     for name in names {
         let shown =
@@ -52,7 +50,9 @@ pub fn pool(call: &Call) -> Outcome<Reply> {
 /// Answers once the machine is gone, or an attempt has failed.
 pub fn delete(call: &Call) -> Outcome<Reply> {
     let asked = call.app.db.write(|sql| {
-        Stored::find(sql, call.name(), call.who(), Need::Manage).and_then(|it| super::end(sql, it, true))
+        let mut stored = Stored::find(sql, call.name(), call.who(), Need::Manage)?;
+        (call.query("anyAccount") == "true").then(|| stored.account.clear());
+        super::end(sql, stored, true)
     })?;
     call.app.nudge();
     let start = Instant::now();

@@ -3,23 +3,21 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use crabbox_core::labels::Labels;
+use crabbox_core::labels::{FLEET, Labels};
 use crabbox_core::money::Micros;
 use crabbox_core::settings::{Setting, Settings, Shape, Source, Value as SettingValue};
-use crabbox_core::{ErrorKind, Result};
+use crabbox_core::{Error, ErrorKind, Result};
 use crabbox_link::Address;
 use crabbox_providers::{
     ADAPTERS, Adapter, Brokering, CLASS, Caller, Folders, HostKey, Identity, Kind, Machine, Provider,
     Request, TARGET,
 };
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use super::stored::{Stored, Whereabouts};
 use crate::app::App;
 use crate::refusal::{Outcome, Refusal};
 
-/// On a machine, it names the database that made it.
-pub const FLEET_LABEL: &str = "coordinator";
 /// How long a provider that asks for patience gets.
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -27,11 +25,23 @@ pub struct Cloud {
     pub adapter: &'static Adapter,
     pub settings: Settings,
     pub provider: Box<dyn Provider>,
-    brokering: &'static Brokering,
+    pub brokering: &'static Brokering,
 }
 
-pub fn adapters() -> impl Iterator<Item = (&'static Adapter, &'static Brokering)> {
+fn adapters() -> impl Iterator<Item = (&'static Adapter, &'static Brokering)> {
     ADAPTERS.into_iter().filter_map(|adapter| Some((adapter, adapter.rules.brokering?)))
+}
+
+/// Those that have their credentials.
+pub fn configured() -> impl Iterator<Item = &'static str> {
+    adapters().filter(|(_, brokering)| (brokering.missing)().is_empty()).map(|(adapter, _)| adapter.name)
+}
+
+pub fn check_variables() -> Result<()> {
+    configured().try_for_each(|name| {
+        let cloud = Cloud::open(name, &Map::new(), &[]).map_err(|it| ErrorKind::Usage.error(it.words()))?;
+        (cloud.brokering.check)()
+    })
 }
 
 pub fn adapter(name: &str) -> Outcome<(&'static Adapter, &'static Brokering)> {
@@ -40,16 +50,16 @@ pub fn adapter(name: &str) -> Outcome<(&'static Adapter, &'static Brokering)> {
     found.ok_or_else(|| Refusal::bad("invalid_provider", format!("this coordinator has only {}", known())))
 }
 
-fn give(settings: &mut Settings, setting: &Setting, value: &Value, source: Source) -> Result<()> {
-    let text = match value {
-        Value::Array(items) if items.is_empty() && setting.shape == Shape::List && setting.is_clearable => {
-            "none".into()
-        }
-        Value::Array(items) => {
-            Vec::from_iter(items.iter().map(|it| it.to_string().replace('"', ""))).join(",")
-        }
+pub fn as_text(value: &Value) -> String {
+    match value {
+        Value::Array(items) => Vec::from_iter(items.iter().map(as_text)).join(","),
         _ => value.as_str().map_or_else(|| value.to_string(), String::from),
-    };
+    }
+}
+
+fn give(settings: &mut Settings, setting: &Setting, value: &Value, source: Source) -> Result<()> {
+    let clears = *value == json!([]) && setting.shape == Shape::List && setting.is_clearable;
+    let text = if clears { "none".into() } else { as_text(value) };
     let parsed: Option<SettingValue> =
         setting.parse(&text).map_err(|why| ErrorKind::Usage.error(format!("{}: {why}", setting.key)))?;
     parsed.into_iter().for_each(|value| settings.set(setting, value, source.clone()));
@@ -74,9 +84,8 @@ impl Cloud {
             &TARGET,
             &crabbox_providers::NETWORK,
         ])));
-        for (setting, name) in
-            adapter.settings.iter().filter_map(|setting| Some((setting, setting.variable?)))
-        {
+        let own = adapter.settings.iter().chain(brokering.fields.iter().map(|(_, setting)| setting));
+        for (setting, name) in own.filter_map(|setting| Some((setting, setting.variable?))) {
             give(
                 &mut settings,
                 setting,
@@ -114,8 +123,11 @@ impl Cloud {
 
     /// The operator's rate, else the provider's, else the usual one.
     pub fn hourly(&self, app: &App, stored: &Stored, server_type: &str) -> i64 {
-        let key = format!("{}:{server_type}", self.adapter.name);
-        let live = || self.provider.hourly_price(server_type).ok().flatten();
+        let key = format!("{}:{}", self.adapter.name, server_type.to_lowercase());
+        let warn = |error: &Error| {
+            app.metrics.note("warn", "price.unknown", json!({ "type": key, "error": error.cause }))
+        };
+        let live = || self.provider.hourly_price(server_type).inspect_err(warn).ok().flatten();
         let cached = || {
             app.prices.get(
                 format!("{key} {:?}", stored.fields.get("location")),
@@ -137,7 +149,7 @@ impl Stored {
         let named = [
             ("crabbox", "true"),
             ("created_by", "crabbox"),
-            (FLEET_LABEL, &app.fleet),
+            (FLEET, &app.fleet),
             ("lease", &lease.id),
             ("slug", &lease.slug),
             ("provider", &lease.provider),

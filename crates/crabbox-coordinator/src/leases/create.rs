@@ -8,7 +8,7 @@ use crabbox_api::lease::{Attempt, Cancel, Canceled, CanceledCreate, Create, Leas
 use crabbox_core::{ErrorKind, Result, id};
 use crabbox_leases::steps;
 use crabbox_providers::{ARCH, CLASS, HostKey, Identity, Machine, OS, TARGET, TYPE};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::cloud::Cloud;
 use super::stored::{Stored, Whereabouts};
@@ -99,6 +99,18 @@ fn draft(request: &Create, who: &Who) -> Outcome<(Stored, Cloud, Vec<String>)> {
     let (adapter, brokering) = super::cloud::adapter(&request.provider)?;
     let mut fields = request.fields.clone();
     fields.retain(|name, value| value != "" && brokering.fields.iter().any(|(known, _)| known == name));
+    let is_flat = |value: &Value| !value.is_array() && !value.is_object();
+    for (name, value) in &fields {
+        if !value.as_array().map_or(is_flat(value), |items| items.iter().all(is_flat)) {
+            return Err(Refusal::bad(
+                "invalid_request",
+                format!("{name} must be a value or a list of values"),
+            ));
+        }
+        if !who.admin && (brokering.needs_admin)(name, &super::cloud::as_text(value)) {
+            return Err(Refusal::new(403, "admin_required", format!("only an admin may give that {name}")));
+        }
+    }
     check_text("the provider's fields", &json!(fields).to_string(), 4096)?;
     let (class, explicit) = (
         or(&request.class, CLASS.default),
@@ -132,7 +144,8 @@ fn draft(request: &Create, who: &Who) -> Outcome<(Stored, Cloud, Vec<String>)> {
         created_at: now,
         ..Lease::default()
     };
-    let mut stored = Stored { lease, fields, origin: request.create_attempt_id.clone(), ..Stored::default() };
+    let (origin, billing_period) = (request.create_attempt_id.clone(), brokering.billing_period);
+    let mut stored = Stored { lease, fields, origin, billing_period, ..Stored::default() };
     stored.touch(now);
     Ok((stored, cloud, types))
 }
@@ -179,8 +192,8 @@ impl Stored {
         match made {
             Ok(machine) => self.bind(machine),
             Err(error) if matches!(error.kind, ErrorKind::ResultUnknown | ErrorKind::HalfMade) => {}
-            // What it may have left beside a machine is looked for once.
-            Err(_) => self.machine = Whereabouts::Asked(now),
+            // What it may have left beside a machine is looked for once, also if the token was wrong and has been replaced.
+            Err(_) => (self.machine, self.account) = (Whereabouts::Asked(now), String::new()),
         }
         match (self.lease.state, made) {
             (State::Provisioning, Ok(_)) => {

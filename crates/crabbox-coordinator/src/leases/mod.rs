@@ -1,7 +1,7 @@
 //! Leases: reading, touching, releasing and sharing them.
 
 pub mod admin;
-mod cloud;
+pub mod cloud;
 pub mod create;
 pub mod reconcile;
 pub mod registration;
@@ -62,7 +62,7 @@ pub fn get(call: &Call) -> Outcome<Reply> {
 /// What the caller may not see is left out before the limit counts.
 pub fn list(call: &Call) -> Outcome<Reply> {
     let (who, limit) = (call.who(), call.limit(100));
-    let wanted = ["state", "provider", "owner", "org"].map(|column| (column, call.query(column)));
+    let wanted = ["owner", "provider", "org", "state"].map(|column| (column, call.query(column)));
     let mut found: Vec<Stored> = call.app.db.read(|sql| {
         if who.admin {
             return sql.newest("leases", "created_at", &wanted, limit);
@@ -70,11 +70,12 @@ pub fn list(call: &Call) -> Outcome<Reply> {
         let mut found = sql.newest(
             "leases",
             "created_at",
-            &[&wanted[..], &[("owner", &who.owner), ("org", &who.org)]].concat(),
+            &[&[("owner", &*who.owner), ("org", &who.org)], &wanted[..]].concat(),
             limit,
         )?;
         for grantee in grantees(&who.owner, &who.org) {
-            let wanted = [&wanted[..], &[("grantee", &grantee)]].concat();
+            let wanted =
+                [&[("grantee", &*grantee), ("shares.state", call.query("state"))], &wanted[..3]].concat();
             found.extend(sql.newest(
                 "shares JOIN leases ON id = lease_id",
                 "shares.created_at",

@@ -31,12 +31,29 @@ pub fn pass(app: &Arc<App>) -> Outcome<Option<Time>> {
         return Ok(next.filter(|next| *next > Time::now()));
     }
     let jobs = app.db.write(|sql| {
-        let (fleet, statement) =
-            (Fleet::read(app, sql)?, "SELECT doc FROM leases WHERE due_at <= $1 ORDER BY due_at LIMIT $2");
-        let due: Vec<Stored> = sql.docs(statement, &[fleet.now.into(), BATCH.into()])?;
-        due.into_iter()
-            .filter_map(|stored| decide(app, sql, &fleet, stored).transpose())
-            .collect::<Outcome<Vec<_>>>()
+        let (fleet, statement) = (
+            Fleet::read(app, sql)?,
+            "SELECT doc, id FROM leases WHERE due_at <= $1 ORDER BY due_at LIMIT $2",
+        );
+        let mut jobs = Vec::new();
+        for row in sql.rows(statement, &[fleet.now.into(), BATCH.into()])? {
+            match serde_json::from_str(row[0].text()) {
+                Ok(stored) => jobs.extend(decide(app, sql, &fleet, stored)?),
+                // It must not hold up the others.
+                Err(cause) => {
+                    app.metrics.note(
+                        "error",
+                        "lease.unreadable",
+                        json!({ "lease": row[1], "error": cause.to_string() }),
+                    );
+                    sql.run(
+                        "UPDATE leases SET due_at = $1 WHERE id = $2",
+                        &[(fleet.now + LONGEST_RETRY).into(), row[1].clone()],
+                    )?;
+                }
+            }
+        }
+        Ok(jobs)
     })?;
     for (at_work, stored) in jobs {
         thread::spawn(move || work(&at_work, &stored));
@@ -138,6 +155,7 @@ fn work(AtWork { app, lease_id }: &AtWork, stored: &Stored) {
                     Some(Time::now() + (FIRST_RETRY * (1 << attempts.min(16))).min(LONGEST_RETRY));
                 lease.cleanup_attempts = Some(attempts.saturating_add(1));
                 lease.cleanup_error = is_gone.as_ref().err().map(|error| format!("{:.2000}", error.cause));
+                stored.paid_until.take_if(|_| stored.machine == Whereabouts::Bound);
             }
         }
     });
@@ -156,7 +174,7 @@ fn delete(
     };
     // Taken before the lookup, so that absence is from after the create.
     let is_settled = until <= Time::now();
-    match cloud.provider.find(&lease)?.filter(|machine| super::sweep::is_of_fleet(app, machine)) {
+    match cloud.provider.find(&lease)? {
         Some(machine) => Ok(edit(&|stored| stored.bind(&machine)).map(|_| true)?),
         None if is_settled => confirm().and_then(|()| cloud.provider.sweep(&lease)).map(|()| true),
         None => Ok(false),

@@ -25,7 +25,9 @@ pub struct Stored {
     pub fields: Map<String, Value>,
     /// In millionths of a dollar.
     pub hourly: i64,
-    /// From when it costs nothing.
+    /// It is paid for in whole periods of this many seconds.
+    pub billing_period: i64,
+    /// From when it costs nothing. A delete is taken to work, until it has failed.
     pub paid_until: Option<Time>,
     pub machine: Whereabouts,
     /// The account that was asked for it. Absence from another proves nothing.
@@ -114,7 +116,7 @@ impl Stored {
 
     /// Has its machine deleted, if there may be one.
     pub fn doom(&mut self, now: Time) {
-        self.paid_until.get_or_insert(now);
+        self.paid_until = self.paid_until.or(Some(now).filter(|_| self.lease.cleanup_error.is_none()));
         if self.machine != Whereabouts::Nowhere {
             self.lease.cleanup_started_at.get_or_insert(now);
             (self.lease.release_deletes_server, self.lease.cleanup_retry_at) = (Some(true), None);
@@ -122,6 +124,7 @@ impl Stored {
     }
 
     pub fn note_gone(&mut self) {
+        self.paid_until.get_or_insert_with(Time::now);
         let lease = &mut self.lease;
         (lease.cleanup_started_at, lease.cleanup_error, lease.cleanup_retry_at, lease.cleanup_attempts) =
             Default::default();
@@ -176,7 +179,8 @@ impl Stored {
                 )
             }
         }?;
-        if before.and_then(|before| before.lease.share.as_ref()) != lease.share.as_ref() {
+        let shared = |lease: &Lease| lease.share.clone().map(|share| (share, lease.state));
+        if before.and_then(|before| shared(&before.lease)) != shared(lease) {
             sql.run("DELETE FROM shares WHERE lease_id = $1", std::slice::from_ref(&id))?;
             let users = lease
                 .share
@@ -186,8 +190,8 @@ impl Stored {
             let org = lease.share.as_ref().and_then(|share| share.org).map(|_| format!("org {}", lease.org));
             for grantee in users.chain(org) {
                 sql.run(
-                    "INSERT INTO shares VALUES ($1, $2, $3)",
-                    &[id.clone(), grantee.into(), lease.created_at.into()],
+                    "INSERT INTO shares VALUES ($1, $2, $3, $4)",
+                    &[id.clone(), grantee.into(), lease.state.name().into(), lease.created_at.into()],
                 )?;
             }
         }

@@ -6,18 +6,15 @@
 
 use std::time::SystemTime;
 
+use crabbox_core::labels::FLEET;
 use crabbox_leases::steps;
 use crabbox_providers::{Identity, Machine};
 use serde_json::{Value, json};
 
-use super::cloud::{Cloud, FLEET_LABEL, adapters};
+use super::cloud::{Cloud, configured};
 use super::stored::{Stored, Whereabouts};
 use crate::app::App;
 use crate::refusal::Outcome;
-
-pub fn is_of_fleet(app: &App, machine: &Machine) -> bool {
-    machine.labels.get(FLEET_LABEL) == app.fleet
-}
 
 /// `None` for one that a lease has.
 fn verdict(app: &App, machine: &Machine) -> Outcome<Option<&'static str>> {
@@ -28,7 +25,7 @@ fn verdict(app: &App, machine: &Machine) -> Outcome<Option<&'static str>> {
     };
     let age = machine.labels.time("created_at").and_then(|at| SystemTime::now().duration_since(at).ok());
     Ok(match machine.labels.get("lease") {
-        lease_id if lease_id.is_empty() || !is_of_fleet(app, machine) => Some("foreign"),
+        lease_id if lease_id.is_empty() || machine.labels.get(FLEET) != app.fleet => Some("foreign"),
         lease_id if app.db.read(|sql| Stored::get(sql, lease_id))?.is_some_and(is_its) => None,
         _ if age.is_none_or(|age| age < app.config.sweep_grace) => Some("young"),
         _ => Some("orphan"),
@@ -38,12 +35,12 @@ fn verdict(app: &App, machine: &Machine) -> Outcome<Option<&'static str>> {
 /// Returns the machines that no lease has, each with what became of it.
 pub fn sweep(app: &App, deletes: bool) -> Outcome<Vec<Value>> {
     let mut found = Vec::new();
-    for (adapter, _) in adapters().filter(|(_, brokering)| (brokering.missing)().is_empty()) {
-        let Cloud { provider, .. } = Cloud::open(adapter.name, &Default::default(), &[])?;
+    for adapter in configured() {
+        let Cloud { provider, .. } = Cloud::open(adapter, &Default::default(), &[])?;
         for machine in provider.list()? {
             let Some(verdict) = verdict(app, &machine)? else { continue };
             let Machine { cloud_id, name, labels, .. } = machine;
-            let mut row = json!({ "provider": adapter.name, "cloudID": cloud_id, "name": name, "leaseID": labels.get("lease"), "outcome": verdict });
+            let mut row = json!({ "provider": adapter, "cloudID": cloud_id, "name": name, "leaseID": labels.get("lease"), "outcome": verdict });
             if verdict == "orphan" && deletes {
                 let lease = Identity {
                     lease_id: labels.get("lease").into(),

@@ -4,7 +4,7 @@ use std::thread;
 use std::time::Duration;
 
 use crabbox_testkit::HetznerFault::{LoseReply, Refuse, Stall};
-use crabbox_testkit::{Database, wait_until};
+use crabbox_testkit::{Coordinator, Database, wait_until};
 use serde_json::{Value, json};
 
 use crate::{NONE, Team, order, path, post};
@@ -45,13 +45,13 @@ fn caps_are_exact_under_a_race_across_replicas() {
 }
 
 #[test]
-fn a_release_returns_its_reservation_and_a_dearer_fallback_must_fit_too() {
+fn a_release_returns_the_hours_not_begun_and_a_dearer_fallback_must_fit_too() {
     for team in Team::both(&[
-        ("MAX_MONTHLY_USD_PER_OWNER", "1.5"),
+        ("MAX_MONTHLY_USD_PER_OWNER", "2.5"),
         ("COST_RATES_JSON", r#"{"hetzner:ccx33": 1, "hetzner:cpx62": 2, "hetzner:cx53": 0.5}"#),
     ]) {
         let hour = || json!({ "ttlSeconds": 3600 });
-        team.create("ann", 1, hour());
+        team.create("ann", 1, json!({ "ttlSeconds": 7000 }));
         assert_eq!(
             team.api.ask("ann", "POST /v1/leases", &order(2, hour())).1["error"],
             "cost_limit_exceeded"
@@ -60,8 +60,50 @@ fn a_release_returns_its_reservation_and_a_dearer_fallback_must_fit_too() {
         team.hetzner.sell_out("ccx33", &["fsn1", "nbg1", "hel1"]);
         let lease = team.create("ann", 2, hour());
         assert_eq!((&lease["serverType"], &lease["maxEstimatedUSD"]), (&json!("cx53"), &json!(0.5)));
+        assert_eq!(team.api.get("ann", "/v1/usage")["usage"]["reservedUSD"], 1.5);
         assert_eq!(team.api.get("bob", "/v1/usage?scope=all")["usage"]["leases"], 0);
     }
+}
+
+#[test]
+fn a_machine_that_outlives_its_lease_counts_against_the_cap() {
+    let team = Team::on(Database::sqlite(), &[("MAX_ACTIVE_LEASES", "1")]);
+    let create = || team.api.ask("ann", "POST /v1/leases", &order(2, json!({}))).0;
+    let metrics = || Coordinator::ask_at(&team.api.url, "GET /metrics", &Coordinator::headers("admin"), NONE);
+    team.create("ann", 1, json!({ "keep": true }));
+    team.api.ask("ann", &post(1, "release"), NONE);
+    assert_eq!(create(), 429);
+    team.hetzner.plan("DELETE /servers", usize::MAX, Refuse(403, "forbidden"));
+    assert_eq!(team.api.ask("admin", "POST /v1/admin/leases/cbx_000000000001/delete", NONE).0, 500);
+    assert_eq!(create(), 429);
+    let metrics = String::from_utf8(metrics().unwrap().body).unwrap();
+    for line in [
+        "active_leases 1",
+        "undeleted_machines 1",
+        r#"requests_total{route="POST /v1/leases",status="429"} 2"#,
+    ] {
+        assert!(metrics.contains(&format!("\ncrabbox_{line}\n")), "{metrics}");
+    }
+    team.hetzner.heal();
+    wait_until("there is room", || create() == 201);
+    assert_eq!(team.hetzner.servers().len(), 1);
+}
+
+#[test]
+fn another_fleets_machine_and_key_with_the_same_lease_id_are_left_alone() {
+    let team = Team::on(Database::sqlite(), &[]);
+    let database = Database::sqlite();
+    let other = Coordinator::start(crate::PROGRAM, &database, &team.hetzner, &[]);
+    team.create("ann", 1, json!({}));
+    team.hetzner.plan("POST /servers", 1, Refuse(503, "unavailable"));
+    assert_eq!(other.ask("bob", "POST /v1/leases", &order(1, json!({ "slug": "mine" }))).0, 500);
+    other.ask("admin", "POST /v1/admin/leases/cbx_000000000001/delete", NONE);
+    team.create("ann", 2, json!({}));
+    let mut clashing = order(2, json!({}));
+    clashing["sshPublicKey"] = order(3, json!({}))["sshPublicKey"].take();
+    assert_eq!(other.ask("bob", "POST /v1/leases", &clashing).0, 500);
+    other.ask("admin", "POST /v1/admin/leases/cbx_000000000002/delete", NONE);
+    assert_eq!((team.hetzner.servers().len(), team.hetzner.keys().len()), (2, 2));
 }
 
 #[test]
@@ -144,9 +186,14 @@ fn a_lease_is_seen_and_managed_only_as_far_as_it_is_shared() {
         assert_eq!([rights("bob"), rights("eve")], [[1, 200, 200], [1, 200, 403]]);
         share("DELETE", json!({ "org": true }));
         assert_eq!([rights("bob"), rights("eve")], [[1, 200, 200], [0, 404, 404]]);
+        let listed =
+            |state| team.api.get("bob", &format!("/v1/leases?state={state}"))["leases"][0].is_object();
+        assert!(listed("active") && !listed("released"));
+        team.api.ask("ann", &post(1, "release"), &json!({ "delete": false }));
+        assert!(!listed("active") && listed("released"));
         share("DELETE", json!({}));
         assert_eq!(rights("bob"), [0, 404, 404]);
-        assert_eq!(team.api.ask("admin", "POST /v1/admin/leases/box/delete", NONE).0, 200);
+        assert_eq!(team.api.ask("admin", "POST /v1/admin/leases/cbx_000000000001/delete", NONE).0, 200);
         assert!(team.hetzner.servers().is_empty());
     }
 }
@@ -165,6 +212,8 @@ fn bad_input_is_refused_before_the_provider_hears_of_it() {
         ("sshUser", json!("a;b")),
         ("sshPort", json!("70000")),
         ("workRoot", json!("/")),
+        ("workRoot", json!([[["/work"]]])),
+        ("unknown", json!(vec![0; 200_000])),
         ("desktop", json!(true)),
         ("slug", json!("!")),
     ];
@@ -173,6 +222,12 @@ fn bad_input_is_refused_before_the_provider_hears_of_it() {
         body[field] = value;
         assert_eq!(team.api.ask("ann", "POST /v1/leases", &body).0, 400, "{field}");
     }
+    let create = |more| team.api.ask("ann", "POST /v1/leases", &order(1, more)).0;
+    assert_eq!(create(json!({ "serverType": "101", "serverTypeExplicit": true })), 400);
+    assert_eq!(
+        [json!("123"), json!(123), json!([" 123"])].map(|image| create(json!({ "image": image }))),
+        [403; 3]
+    );
     assert_eq!(team.api.ask("ann", "POST /v1/leases", &json!([1])).0, 400);
     assert_eq!(team.api.ask("ann", "GET /v1/usage?month=2027-13", NONE).0, 400);
     assert_eq!(team.hetzner.calls("POST"), 0);

@@ -6,14 +6,15 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::thread::{self, sleep};
 use std::time::Duration;
 
+use crabbox_api::Time;
 use crabbox_testkit::HetznerFault::{Delay, Stall};
 use crabbox_testkit::{Coordinator, Database, Hetzner, Outcome, wait_until};
 use rustix::process::Signal;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{NONE, PROGRAM, Team, order, post};
 
-const CAP: usize = 12;
+const CAP: usize = 8;
 
 /// `KILLS=200` makes a longer test of it.
 #[test]
@@ -34,12 +35,16 @@ fn kills_under_load_leak_no_machine_pass_no_cap_and_lose_no_write() {
                 .map(|answer| (answer.status, answer.json()))
         };
         let (made, released) = (Mutex::new(BTreeSet::new()), Mutex::new(BTreeSet::new()));
+        let held = AtomicU64::new(0);
         team.hetzner.plan("POST /servers", usize::MAX, Delay(Duration::from_millis(15)));
         let load = || {
             while !is_over.load(SeqCst) {
                 let number = next.fetch_add(1, SeqCst);
                 if let Some((201, _)) = ask("POST /v1/leases", &order(number, json!({}))) {
                     made.lock().unwrap().insert(number);
+                    assert!(held.fetch_add(1, SeqCst) < CAP as u64);
+                    sleep(Duration::from_millis(100));
+                    held.fetch_sub(1, SeqCst);
                 }
                 while ask(&post(number, "release"), NONE)
                     .inspect(|it| _ = (it.0 == 200).then(|| released.lock().unwrap().insert(number)))
@@ -47,14 +52,11 @@ fn kills_under_load_leak_no_machine_pass_no_cap_and_lose_no_write() {
                 {
                     sleep(Duration::from_millis(10));
                 }
-                let reported =
-                    ask("GET /v1/usage", NONE).and_then(|it| it.1["usage"]["activeLeases"].as_u64());
-                assert!(reported <= Some(CAP as u64));
                 sleep(Duration::from_millis(20));
             }
         };
         thread::scope(|scope| {
-            (0..CAP + 4).for_each(|_| _ = scope.spawn(load));
+            (0..CAP * 2).for_each(|_| _ = scope.spawn(load));
             for _ in 0..kills {
                 sleep(Duration::from_millis(random.u64(20..250)));
                 let victim = random.usize(..all.len());
@@ -127,6 +129,81 @@ fn a_machine_that_another_projects_token_cannot_see_does_not_count_as_deleted() 
         team.api.restart(false);
         let (answered, _) = team.api.ask("admin", "POST /v1/admin/leases/cbx_000000000001/delete", NONE);
         assert_eq!((answered, team.hetzner.servers().len()), (status, left));
+    }
+}
+
+#[test]
+fn a_wrong_token_leaves_no_cleanup_that_cannot_end() {
+    let mut team = Team::on(Database::sqlite(), &[]);
+    team.create("ann", 1, json!({}));
+    team.hetzner.remove_server(team.lease(1)["serverID"].as_u64().unwrap());
+    let delete = |team: &Team, target| {
+        team.api.ask("admin", &format!("POST /v1/admin/leases/cbx_00000000000{target}"), NONE).0
+    };
+    team.api.end(Signal::TERM);
+    team.api.set_cloud_token("mistyped");
+    team.api.restart(false);
+    assert_eq!(team.api.ask("ann", "POST /v1/leases", &order(2, json!({}))).0, 500);
+    team.api.end(Signal::TERM);
+    team.api.set_cloud_token(Hetzner::FOREIGN_TOKEN);
+    team.api.restart(false);
+    assert_eq!(
+        ["2/delete", "1/delete", "1/delete?anyAccount=true"].map(|it| delete(&team, it)),
+        [200, 500, 200]
+    );
+}
+
+#[test]
+fn it_is_not_ready_while_postgresql_is_down_and_goes_on_afterwards() {
+    let mut team = Team::on(Database::postgresql(), &[]);
+    team.create("ann", 1, json!({}));
+    team.database.stop();
+    let statuses = |team: &Team| {
+        ["GET /v1/health", "GET /v1/ready", &post(1, "heartbeat")].map(|it| team.api.ask("ann", it, NONE).0)
+    };
+    assert_eq!(statuses(&team), [200, 503, 503]);
+    team.database.start();
+    assert_eq!(statuses(&team), [200; 3]);
+}
+
+#[test]
+fn old_records_are_forgotten_past_an_unreadable_one_and_their_months_totals_stay() {
+    let (team, backup) = (Team::on(Database::sqlite(), &[]), tempfile::tempdir().unwrap());
+    let file = backup.path().join("backup");
+    for number in 1..=3 {
+        let (id, started_at) = (format!("run_{number:012}"), Time(Time::now().0 - number * 86_400_000));
+        team.api.ask("ann", "POST /v1/runs", &json!({ "id": id, "startedAt": started_at }));
+        team.create("ann", number as u64, json!({}));
+        team.api.ask("admin", &format!("POST /v1/admin/leases/cbx_{number:012}/delete"), NONE);
+    }
+    Outcome::of(team.database.command(PROGRAM).arg("backup").arg(&file)).success();
+    let ended = |time: Time| format!(r#""endedAt":"{:.4}"#, time.to_string());
+    let age = |line: &str| {
+        let Ok((table, mut row)) = serde_json::from_str::<(String, Vec<Value>)>(line) else {
+            return format!("{line}\n");
+        };
+        if let ("leases", [id, .., due_at, doc]) = (&*table, &mut row[..]) {
+            let spoiled = match id.as_str().unwrap().chars().last() {
+                Some('2') => "unreadable".into(),
+                Some('3') => doc.as_str().unwrap().replace(&ended(Time::now()), &ended(Time(0))),
+                _ => doc.as_str().unwrap().to_owned(),
+            };
+            (*due_at, *doc) = (0.into(), spoiled.into());
+        }
+        format!("{}\n", json!([table, row]))
+    };
+    std::fs::write(&file, String::from_iter(std::fs::read_to_string(&file).unwrap().lines().map(age)))
+        .unwrap();
+    for database in Database::both() {
+        Outcome::of(database.command(PROGRAM).arg("restore").arg(&file)).success();
+        let api = Coordinator::start(PROGRAM, &database, &team.hetzner, &[("RUN_RETENTION_DAYS", "2")]);
+        let statuses = |number| {
+            ["runs/run", "leases/cbx"]
+                .map(|kind| api.ask("ann", &format!("GET /v1/{kind}_{number:012}"), NONE).0)
+        };
+        wait_until("they are gone", || statuses(3) == [404; 2]);
+        assert_eq!((statuses(1), api.events("lease.unreadable").len()), ([200; 2], 1));
+        assert_eq!(api.get("ann", "/v1/usage")["usage"]["leases"], 3);
     }
 }
 

@@ -93,5 +93,11 @@ fn a_socket_carries_heartbeats_and_the_events_that_another_replica_stores() {
             &json!({ "type": "stdout", "data": "hi" }),
         );
         assert_eq!(exchange(socket, None)["events"][0]["data"], "hi");
+
+        let long = json!({ "type": "stdout", "data": "x".repeat(12_000) });
+        let other = begin(&team, "ann", json!({}));
+        (0..3).for_each(|_| _ = team.api.ask("ann", &format!("POST /v1/runs/{other}/events"), &long));
+        let first = exchange(socket, Some(json!({ "type": "subscribe_run", "runID": other })));
+        assert_eq!([&first["nextSeq"], &exchange(socket, None)["nextSeq"]], [3, 4]);
     }
 }

@@ -1,5 +1,6 @@
 //! A lease's SSH key in the project. Hetzner mails out a root password for a server that is made without one.
 
+use crabbox_core::labels::FLEET;
 use crabbox_core::{ErrorKind, Result};
 use serde_json::{Value, json};
 
@@ -14,7 +15,8 @@ fn name(lease: &Identity) -> String {
 /// Returns the name that the key has there. A project holds each public key once, so that may be another's.
 pub(super) fn register(api: &Api, lease: &Identity) -> Result<String> {
     let (name, public_key) = (name(lease), bare_key(&lease.public_key)?);
-    let labels = json!({ "crabbox": "true", "created_by": "crabbox", "lease": lease.lease_id });
+    let mut labels = json!({ "crabbox": "true", "created_by": "crabbox", "lease": lease.lease_id });
+    lease.labels.0.get(FLEET).inspect(|fleet| labels[FLEET] = json!(fleet));
     let body = json!({ "name": name, "public_key": public_key, "labels": labels });
     let Err(failure) = api.call("POST", "/ssh_keys", Some(&body)) else { return Ok(name) };
     if failure.code == "uniqueness_error" || failure.error.kind == ErrorKind::ResultUnknown {
@@ -30,7 +32,10 @@ pub(super) fn register(api: &Api, lease: &Identity) -> Result<String> {
 /// Returns whether the project had it. A key that was not made for this lease stays, whatever its name.
 pub(super) fn remove(api: &Api, lease: &Identity) -> Result<bool> {
     let named = api.all("ssh_keys", &[("name", &name(lease))])?;
-    let Some(key) = named.iter().find(|key| key["labels"]["lease"] == *lease.lease_id) else {
+    let is_its = |labels: &Value| {
+        labels["lease"] == *lease.lease_id && text(&labels[FLEET]) == lease.labels.get(FLEET)
+    };
+    let Some(key) = named.iter().find(|key| is_its(&key["labels"])) else {
         return Ok(false);
     };
     api.if_present("DELETE", &api::path("ssh_keys", &key["id"].to_string())?).map(|_| true)

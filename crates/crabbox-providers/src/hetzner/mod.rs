@@ -44,6 +44,9 @@ static BROKERING: Brokering = Brokering {
         ("workRoot", &WORK_ROOT),
     ],
     missing: || Vec::from_iter(api::token().is_none().then_some("HETZNER_TOKEN")),
+    check: || prices::euro().map(drop),
+    needs_admin: |field, value| field == "image" && is_id(value),
+    billing_period: 3600,
     usual_price: prices::usual,
 };
 
@@ -102,8 +105,17 @@ fn image(settings: &Settings) -> Result<String> {
     }
 }
 
-/// The type decides the architecture, and the classes have only amd64.
-fn check_architecture(settings: &Settings) -> Result<()> {
+fn is_id(name: &str) -> bool {
+    name.trim().parse::<u64>().is_ok()
+}
+
+/// The type's name decides the price and the architecture, and the classes have only amd64.
+fn check_type(settings: &Settings) -> Result<()> {
+    if let Some(id) = asked_type(settings)?.filter(|name| is_id(name)) {
+        return Err(ErrorKind::Usage
+            .error(format!("{id} is a type's id"))
+            .hint("give its name, such as cpx22"));
+    }
     let is_arm = asked_type(settings)?.is_some_and(|name| name.starts_with("cax"));
     match settings.text(&ARCH)? {
         Some(wanted) if matches!(wanted, "arm64" | "aarch64") != is_arm => Err(ADAPTER
@@ -119,7 +131,7 @@ fn open(request: &Request) -> Result<Box<dyn Provider>> {
         variables.get(ENDPOINT).map(|url| url.trim().trim_end_matches('/')).filter(|url| !url.is_empty());
     let base = base.unwrap_or("https://api.hetzner.cloud/v1");
     check_base_url(base).map_err(|cause| ErrorKind::Usage.error(format!("{ENDPOINT}: {cause}")))?;
-    check_architecture(settings)?;
+    check_type(settings)?;
     Ok(Box::new(Project {
         api: Api { base: base.into(), token: api::token(), caller: request.caller.clone() },
         locations: locations(settings)?,

@@ -40,7 +40,7 @@ fn convert(amount: &str, dollars_each: Micros) -> Option<Micros> {
     micros.try_into().ok().map(Micros)
 }
 
-fn euro() -> Result<Micros> {
+pub(super) fn euro() -> Result<Micros> {
     let given = env::var("CRABBOX_EUR_TO_USD").unwrap_or_default();
     let rate = Some(given.trim()).filter(|it| !it.is_empty()).unwrap_or("1.08").parse().ok();
     rate.filter(|rate| *rate > Micros(0)).ok_or_else(|| {
@@ -58,7 +58,11 @@ pub(super) fn hourly(api: &Api, server_type: &str, locations: &[String]) -> Resu
         _ => return Err(unreadable("its currency")),
     };
     let dearest = |goods: &str, field: &str, name: &str| {
-        let offers = pricing[goods].as_array().into_iter().flatten().filter(|offer| offer[field] == name);
+        let offers = pricing[goods]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter(|offer| text(&offer[field]).eq_ignore_ascii_case(name));
         let prices = offers.filter_map(|offer| offer["prices"].as_array()).flatten();
         let read = |price: &Value| convert(&text(&price["price_hourly"]["gross"]), rate);
         prices.filter(|price| locations.contains(&text(&price["location"]))).filter_map(read).max()

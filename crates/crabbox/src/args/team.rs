@@ -42,7 +42,7 @@ pub struct Broker {
     #[arg(long)]
     pub url: Option<String>,
     /// Also make this your usual provider
-    #[arg(long)]
+    #[arg(id = "usual_provider", long = "provider", value_name = "PROVIDER")]
     pub provider: Option<String>,
     /// Read your token from standard input
     #[arg(long)]

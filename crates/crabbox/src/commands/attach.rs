@@ -8,11 +8,13 @@ use crabbox_leases::{Leases, Release};
 use crabbox_link::{Address, Following, Place};
 use crabbox_runner::wire::{Ending, Exit, Role};
 
+use super::evidence::source::Source;
 use super::run::evidence::{Plan, Recording};
 use super::run::notices::Notices;
 use super::run::report::{Report, Scene};
 use super::run::stop::Reason;
 use super::run::{job, streams};
+use super::team::onlooker;
 use crate::args::RunId;
 use crate::config;
 use crate::ui::Ui;
@@ -21,6 +23,10 @@ use crate::ui::Ui;
 const COLLECTING: Duration = Duration::from_secs(15 * 60);
 
 pub fn attach(run: &RunId, timing_json: bool, ui: &Ui) -> Result<u8> {
+    if let (_, Some(client)) = Source::here(&config::folders()?).find(run.get())? {
+        let refusal = ErrorKind::Usage.error("--timing-json needs a run from this machine");
+        return if timing_json { Err(refusal) } else { onlooker::follow(client, run.get(), ui) };
+    }
     let (record, mut report) = find(run)?;
     let is_gone = id::is_canonical_lease_id(&record.lease_id)
         && Leases::new(&config::folders()?).get(&record.lease_id)?.is_none();

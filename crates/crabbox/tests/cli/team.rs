@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 
 use crate::CRABBOX;
 use crate::leases::{all_goes, answer, crabbox};
+use crate::running::Run;
 
 struct Team {
     api: Coordinator,
@@ -67,6 +68,7 @@ impl Team {
 #[test]
 fn a_brokered_run_needs_no_cloud_token_and_its_record_reaches_the_team() {
     let team = &Team::new(&[]);
+    team.cloud.world.sh("git config user.email work@example.com");
     team.cloud.world.write("note", "dirty\n");
     team.cloud.world.write(
         "report.xml",
@@ -78,12 +80,12 @@ fn a_brokered_run_needs_no_cloud_token_and_its_record_reaches_the_team() {
     all_goes(&team.cloud);
     assert_eq!(
         [&team.lease()["state"], &team.lease()["serverType"], &team.lease()["owner"]],
-        ["released", "ccx13", "test@example.com"]
+        ["released", "ccx13", "work@example.com"]
     );
 
     let run = team.await_run("failed");
     let (id, said) = (run["id"].as_str().unwrap(), |args: &[&str]| {
-        team.elsewhere("test@example.com", args).success().stdout
+        team.elsewhere("work@example.com", args).success().stdout
     });
     assert!(said(&["history"]).contains("exit=3") && said(&["results", id]).contains("failures=1"));
     assert_eq!(said(&["logs", id]), "dirty\n");
@@ -100,6 +102,7 @@ fn an_outage_stops_no_warm_run_and_its_record_and_heartbeat_arrive_later() {
     crabbox(&team.cloud, &["warmup", "--slug", "box"]).success();
     team.cloud.world.run(&["--id", "box", "--", "false"]).fails(1, "");
     team.await_run("failed");
+    wait_until("a heartbeat brings a sample", || team.lease()["telemetry"]["memoryTotalBytes"].is_u64());
     let touched = team.lease()["lastTouchedAt"].take();
     // A stopped process keeps its port, and answers nothing.
     signal(team.api.pid(), Signal::STOP);
@@ -117,6 +120,27 @@ fn an_outage_stops_no_warm_run_and_its_record_and_heartbeat_arrive_later() {
 
     team.cloud.world.run(&["--id", "box", "--detach", "--", "sleep", "9"]).success();
     wait_until("a detached run holds it until its TTL", || team.lease()["idleTimeoutSeconds"] == 5400);
+    crabbox(&team.cloud, &["stop", "box"]).success();
+    wait_until("it is given up", || team.api.get("admin", "/v1/runs?state=failed")["runs"][1].is_object());
+}
+
+#[test]
+fn a_run_is_followed_to_its_end_from_another_laptop() {
+    let team = &Team::new(&[]);
+    let script = "echo aside >&2; until [ -e ~/go ]; do sleep 0.1; done; seq 30000; exit 5";
+    crabbox(&team.cloud, &["warmup", "--slug", "box"]).success();
+    let mut running = Run::start(&team.cloud.world, &["--id", "box", "--shell", script]);
+    let id = team.await_run("running")["id"].take();
+    let events = || team.api.get("admin", &format!("/v1/runs/{}/events", id.as_str().unwrap())).to_string();
+    wait_until("its output is told", || events().contains("aside\\n"));
+    let seen = std::thread::scope(|scope| {
+        let onlooker = scope.spawn(|| team.elsewhere("test@example.com", &["attach", id.as_str().unwrap()]));
+        let login = crabbox(&team.cloud, &["ssh"]).success().stdout;
+        team.cloud.world.sh(&format!("echo 'touch ~/go' | {login}"));
+        onlooker.join().unwrap()
+    });
+    running.exits(5);
+    assert_eq!(seen.fails(5, "aside").stdout, team.cloud.world.sh("seq 30000"));
 }
 
 #[test]
@@ -149,6 +173,7 @@ fn a_lease_is_listed_shared_and_ended_from_another_laptop() {
         as_bob(&["list"]).success().stdout.contains("slug=box")
             && as_bob(&["list", "--all"]).success().stdout.contains("running")
     );
+    assert!(as_bob(&["status", "box"]).success().stdout.contains("host=127."));
     as_bob(&["stop", "box"]).fails(1, "manage access required");
     as_bob(&["run", "--id", "box", "--", "true"]).fails(4, "has its key");
     own(&["share", "box", "--user", "bob", "--role", "manage"]);
@@ -208,6 +233,9 @@ fn a_login_changes_one_line_of_the_config_and_a_repository_cannot_redirect_its_t
         fs::read_to_string(&file).unwrap().starts_with(own)
             && file.metadata().unwrap().permissions().mode() & 0o77 == 0
     );
+    act(&["config", "set-broker", "--provider", "nonsense"]).fails(2, "nonsense");
+    act(&["config", "set-broker", "--provider", "local"]).success();
+    assert!(fs::read_to_string(&file).unwrap().contains("provider: "));
     assert!(!act(&["config", "show", "--json"]).success().stdout.contains(Coordinator::SHARED));
 
     let mut login = world

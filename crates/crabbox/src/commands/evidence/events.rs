@@ -83,7 +83,7 @@ fn line(event: &Event) -> String {
         .into()
 }
 
-fn at_coordinator(client: &Client, run_id: &str, mut after: i64) -> Result<Vec<Event>> {
+pub fn at_coordinator(client: &Client, run_id: &str, mut after: i64) -> Result<Vec<Event>> {
     let mut all = Vec::new();
     loop {
         let run::Events { events } = client.get(&format!("/runs/{run_id}/events?after={after}&limit=500"))?;

@@ -55,7 +55,19 @@ pub fn list(source: &Source, search: &Search, ui: &Ui) -> Result<u8> {
         .map(|client| at_coordinator(client, search).inspect_err(|error| ui.warn(error)));
     let status = matches!(theirs, Some(Err(_))).into();
     if let Some(Ok(theirs)) = theirs {
-        records.extend(theirs.into_iter().filter(|record| source.history.find(&record.run_id).is_err()));
+        // Some coordinators give a run an id of their own. Only one laptop can run commands on a lease.
+        let is_ours = |run: &Record| {
+            let is_twin = |ours: &Record| {
+                ours.command == run.command
+                    && match &*run.lease_id {
+                        "" => ours.started_at.abs_diff(run.started_at) < 5000,
+                        lease_id => ours.lease_id == lease_id,
+                    }
+            };
+            records.iter().any(is_twin) || source.history.find(&run.run_id).is_ok()
+        };
+        let others = Vec::from_iter(theirs.into_iter().filter(|run| !is_ours(run)));
+        records.extend(others);
         records.sort_by_key(|record| Reverse(record.started_at));
         records.truncate(search.limit.get());
     }

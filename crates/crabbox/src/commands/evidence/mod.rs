@@ -3,7 +3,7 @@
 pub mod events;
 mod history;
 pub mod results;
-mod source;
+pub mod source;
 mod usage;
 
 use std::path::Path;
@@ -11,16 +11,15 @@ use std::path::Path;
 use crabbox_core::Result;
 use crabbox_core::settings::Setting;
 use crabbox_core::settings::Shape::{List, Switch};
-use crabbox_evidence::{History, receipt};
+use crabbox_evidence::receipt;
 use crabbox_leases::Leases;
-use crabbox_sync::Checkout;
 use serde_json::json;
 
 use self::source::Source;
 use crate::args::evidence::EvidenceCommand;
+use crate::config;
 use crate::runs::without_nulls;
 use crate::ui::{Ui, print_json, print_lines};
-use crate::{config, project};
 
 pub static JUNIT: Setting = Setting::new("results.junit", List, "The JUnit files to read after a run")
     .variable("CRABBOX_RESULTS_JUNIT");
@@ -38,10 +37,8 @@ pub static SETTINGS: &[&Setting] = &[&JUNIT, &FINDS_RESULTS, &FAILS_WITH_TESTS];
 
 /// None of them needs a checkout, or fails for its config.
 pub fn act(command: EvidenceCommand, ui: &Ui) -> Result<u8> {
-    let (folders, current) = (config::folders()?, project::current_folder().unwrap_or("/".into()));
-    let root = Checkout::likely_root(&current).unwrap_or(&current);
-    let source =
-        Source { history: History::of(&folders.state), coordinator: config::coordinator_for(&folders, root) };
+    let folders = config::folders()?;
+    let source = Source::here(&folders);
     match command {
         EvidenceCommand::History(search) => return history::list(&source, &search, ui),
         EvidenceCommand::Logs { run, tail, json } => history::logs(&source, run.get(), tail, json, ui)?,

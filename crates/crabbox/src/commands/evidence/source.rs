@@ -4,7 +4,11 @@ use crabbox_api::Client;
 use crabbox_api::run::{OneRun, Run};
 use crabbox_core::{ErrorKind, Result, id};
 use crabbox_evidence::{History, Record};
+use crabbox_providers::Folders;
+use crabbox_sync::Checkout;
 use serde_json::json;
+
+use crate::{config, project};
 
 pub struct Source {
     pub history: History,
@@ -46,6 +50,12 @@ pub fn record(run: Run) -> Record {
 }
 
 impl Source {
+    pub fn here(folders: &Folders) -> Self {
+        let current = project::current_folder().unwrap_or("/".into());
+        let root = Checkout::likely_root(&current).unwrap_or(&current);
+        Self { history: History::of(&folders.state), coordinator: config::coordinator_for(folders, root) }
+    }
+
     /// With the coordinator, if it is from there.
     pub fn find(&self, run_id: &str) -> Result<(Record, Option<&Client>)> {
         match (self.history.find(run_id), &self.coordinator) {

@@ -47,7 +47,9 @@ pub fn stop(arguments: &Stop, project: &Project, ui: &Ui) -> Result<u8> {
     let stop = |claim: Result<Claim>| {
         let claim = claim?;
         ui.progress(format!("releasing {}", claim.slug));
-        project.leases().release_named(&claim, &project.settings).map(|released| report(&claim, released, ui))
+        report(&claim, project.leases().release_named(&claim, &project.settings)?, ui);
+        crate::runs::give_up_detached(&project.folders, &claim.lease_id);
+        Ok(())
     };
     let status = named
         .chain(all.into_iter().map(Ok))

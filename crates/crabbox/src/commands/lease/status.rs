@@ -95,9 +95,12 @@ impl View {
             return Ok(Self { state: state.into(), ..Self::of(&claim, None, false) });
         };
         let transport = endpoint.as_ref().map(|endpoint| leases.transport(&claim.lease_id, endpoint));
-        // Such a provider may not have fetched the key yet.
-        let transport =
-            if machine.is_some() { transport.and_then(Result::ok) } else { transport.transpose()? };
+        // Such a provider may not have fetched the key yet, and another laptop's lease has none here.
+        let transport = if machine.is_some() || claim.draft_of.is_some() {
+            transport.and_then(Result::ok)
+        } else {
+            transport.transpose()?
+        };
         let check = endpoint.as_ref().and_then(|it| it.ready_check.as_deref()).unwrap_or(":");
         let probed = transport.as_ref().filter(|_| !is_released).map(|transport| transport.probe(check));
         let mut view = Self::of(&claim, transport.as_ref(), matches!(probed, Some(Ok(()))));

@@ -2,6 +2,7 @@
 
 mod browser;
 pub mod login;
+pub mod onlooker;
 
 use crabbox_api::account::Identity;
 use crabbox_api::lease::{Lease, Leases, OneLease, Release, Role, Share, Shared, Unshare};
