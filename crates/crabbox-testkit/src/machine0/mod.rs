@@ -5,6 +5,7 @@ mod guests;
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
+use std::panic::catch_unwind;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -135,10 +136,11 @@ impl Machine0 {
                 else {
                     break;
                 };
-                let answer = state
-                    .lock()
-                    .unwrap_or_else(PoisonError::into_inner)
-                    .answer(&Vec::from_iter(words.split_terminator('\0')));
+                let words = Vec::from_iter(words.split_terminator('\0'));
+                // With no answer, the test would hang and not fail.
+                let answer =
+                    catch_unwind(|| state.lock().unwrap_or_else(PoisonError::into_inner).answer(&words))
+                        .unwrap_or("echo 'the stand-in has panicked' >&2; exit 1".into());
                 // A caller that was killed never reads it.
                 thread::spawn(move || fs::write(Path::new(&call).join("answer"), answer));
             }

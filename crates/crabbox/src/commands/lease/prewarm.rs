@@ -22,18 +22,17 @@ fn words(flags: &SettingFlags) -> Vec<String> {
 
 pub fn prewarm(arguments: &Prewarm, flags: &SettingFlags, ui: &Ui) -> Result<u8> {
     let (start, project) = (Instant::now(), Project::open(flags, ui)?);
-    // What follows the create uses the lease, so it must be valid without the flags that choose a machine.
+    // What follows the create uses the lease, so its settings must load without the flags that choose a machine.
     let later_flags =
         Vec::from_iter(flags.iter().filter(|(setting, _)| setting.reach != Reach::Creation).cloned());
     let later = Project::open(&later_flags, &ui.muted())?;
     let adapter = crabbox_providers::select(&project.settings)?.0;
-    for project in [&project, &later] {
-        adapter.admit(&project.settings)?;
-        match adapter.kind {
-            Kind::Managed(_) => adapter.open(&project.request()).map(drop),
-            Kind::Standing(resolve) => resolve(&project.request()).map(drop),
-        }?;
-    }
+    // The probe reaches the provider as the claim records it, which is with all the flags.
+    adapter.admit(&project.settings)?;
+    match adapter.kind {
+        Kind::Managed(_) => adapter.open(&project.request()).map(drop),
+        Kind::Standing(resolve) => resolve(&project.request()).map(drop),
+    }?;
     let probe = arguments.probe_command.as_deref().filter(|command| !command.trim().is_empty());
     let probe = probe.map(|command| ["--no-sync", "--shell", "--", command]);
     if arguments.dry_run {

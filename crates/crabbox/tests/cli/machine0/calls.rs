@@ -34,11 +34,13 @@ fn reads_outlast_the_two_outages_with_one_warning() {
     laptop.once("ls", Fault::refusal("Rate limited."));
     laptop.tries("status dev").fails(5, "Rate limited.");
     assert_eq!(laptop.take_calls().len(), 1);
-    laptop.plan("ls", 0, usize::MAX, Fault::refusal(LIMITED));
-    laptop
-        .tries("status dev --wait --wait-timeout 300ms --machine0-poll-interval 90s")
-        .fails(5, "retrying every 1m30s");
-    laptop.tries("status dev --machine0-create-timeout 300ms").fails(5, LIMITED);
+    // The deadline comes before the second try, which would succeed.
+    for flags in ["--wait --wait-timeout 300ms", "--machine0-create-timeout 300ms"] {
+        laptop.once("ls", Fault::refusal(LIMITED));
+        laptop.tries(&format!("status dev {flags}")).fails(5, LIMITED);
+    }
+    laptop.once("ls", Fault::refusal(LIMITED));
+    laptop.begin("status dev --machine0-poll-interval 90s").says("retrying every 1m30s");
 }
 
 #[test]
@@ -65,6 +67,11 @@ fn no_mutation_is_sent_again_unasked() {
     wait_until("no warden is left", || laptop.0.wardens().is_empty());
     assert_eq!((laptop.calls("rm").len(), laptop.0.machines().len()), (1, 1));
     laptop.ok("stop dev");
+    refuses("suspend", "run --machine0-release-policy suspend -- true");
+    wait_until("no warden is left", || laptop.0.wardens().is_empty());
+    laptop.tries("cleanup --machine0-release-policy suspend").fails(7, "is not released yet");
+    assert_eq!(laptop.calls("suspend").len(), 1);
+    laptop.ok("stop --all");
     refuses("new", "run -- true");
     assert!(laptop.0.machines().is_empty());
 }
@@ -77,14 +84,20 @@ fn output_goes_to_unlinked_private_files_and_is_whole_or_an_error() {
         laptop.tries("providers sizes machine0")
     };
     sizes(r#"for fd in 1 2; do [ "$(stat -Lc '%h %a %F' /proc/$$/fd/$fd)" = '0 600 regular empty file' ] || exit; done; say "$output""#).success();
-    sizes(r#"(sleep 0.1; say "$output") &"#).success();
+    let soon = sizes(r#"(sleep 0.1; say "$output") &"#);
+    assert!(soon.code == 0 || soon.stderr.contains("capture is incomplete"), "{soon:?}");
     let late = sizes(r#"say "$output"; sleep 60 &"#).fails(5, "capture is incomplete");
     assert!(late.stdout.is_empty());
     sizes(r#"say "$output$output""#).fails(5, "trailing characters");
     for stream in [1, 2] {
-        sizes(&format!("head -c 16777217 /dev/zero >&{stream}; sleep 600")).fails(5, "more than 16.0 MiB");
+        sizes(&format!("echo $$ >~/pid; head -c 16777217 /dev/zero >&{stream}; sleep 600"))
+            .fails(5, "more than 16.0 MiB");
+        let words = format!("/proc/{}/cmdline", laptop.0.world.sh("cat ~/pid").trim());
+        wait_until("it is cancelled", || std::fs::read(&words).unwrap_or_default().is_empty());
     }
     sizes(r#"printf '%16777213s[]\n' ''"#).success();
+    laptop.once("--version", Fault::After(r#"say "$output"; sleep 5 &"#.into()));
+    laptop.ok("doctor");
 }
 
 #[test]

@@ -5,7 +5,6 @@ use serde_json::{Value, json};
 
 use super::{FIXED, FIXED_NAME, Laptop};
 use crate::leases::{claim_file, edit_claim};
-use crate::running::Run;
 
 const WARMUP: &str =
     "warmup --lease-id cbx_abcdef123456 --slug linux-ci --machine0-image-version 2 --machine0-key main";
@@ -42,6 +41,8 @@ fn the_attempt_is_durable_before_new_which_is_never_sent_again() {
     // The request arrives late.
     laptop.0.world.sh(&format!("machine0 {sent}"));
     laptop.take_calls();
+    laptop.ok(&format!("inspect {FIXED}"));
+    assert_eq!(laptop.claim()["cloudID"], laptop.machine("id"));
     assert_eq!(laptop.ask(WARMUP)["serverId"], laptop.machine("id"));
     assert_eq!(
         (laptop.mutations(), &laptop.claim()["fixedCreateIntent"]["state"]),
@@ -53,16 +54,14 @@ fn the_attempt_is_durable_before_new_which_is_never_sent_again() {
 fn a_kill_at_any_call_or_a_race_gives_one_machine() {
     let laptop = Laptop::new();
     for (number, (call, spared)) in [("new", 0), ("get", 0), ("get", 1), ("ssh", 0)].into_iter().enumerate() {
-        let words = ["warmup", "--lease-id", &format!("cbx_{number:012x}")];
+        let line = format!("warmup --lease-id cbx_{number:012x}");
         laptop.0.world.sh("rm -f ~/.ssh/machine0__main");
         laptop.plan(call, spared, 1, Fault::crash(true));
-        assert_eq!(laptop.tries(&words.join(" ")).code, -1);
-        let mut racers = [(); 3].map(|()| Run::of(Run::piped(&mut laptop.0.world.crabbox(&words))).watched());
+        assert_eq!(laptop.tries(&line).code, -1);
+        let mut racers = [(); 3].map(|()| laptop.begin(&line));
         racers.iter_mut().for_each(|racer| _ = racer.exits(0));
     }
-    let mut racers = [(); 3].map(|()| {
-        Run::of(Run::piped(&mut laptop.0.world.crabbox(&["warmup", "--lease-id", FIXED]))).watched()
-    });
+    let mut racers = [(); 3].map(|()| laptop.begin(&format!("warmup --lease-id {FIXED}")));
     racers.iter_mut().for_each(|racer| _ = racer.exits(0));
     assert_eq!((laptop.calls("new").len(), laptop.0.machines().len()), (5, 5));
 }
@@ -75,13 +74,14 @@ fn an_error_from_new_is_checked_against_the_inventory_and_never_clears_the_attem
     laptop.once("new", Fault::refusal("No capacity"));
     laptop.tries(WARMUP).fails(5, "No capacity");
     is_held(&laptop);
+    assert!(laptop.claim()["fixedCreateIntent"]["attempt"]["machine0"].is_string());
 }
 
 #[test]
 fn an_empty_record_or_a_matching_name_authorises_nothing() {
     let laptop = Laptop::new();
     laptop.once("keys get", Fault::refusal("Key service is down"));
-    laptop.tries(WARMUP).fails(5, "Key service is down");
+    laptop.tries(WARMUP).fails(5, "Key service is down").fails(5, "stays held");
     is_held(&laptop);
     laptop.with(|account| {
         account.quirks = json!({ "imageVersion": 2 });
@@ -180,6 +180,8 @@ fn a_replay_needs_the_same_intent_and_checkout_but_no_capacity_or_default_key() 
 
     laptop.once("get", Fault::After(r#"printf %s "$output" | jq '.key.name = "other"'"#.into()));
     laptop.tries(&line).fails(4, "another key");
+    laptop.once("get", Fault::After(r#"printf %s "$output" | jq 'del(.key)'"#.into()));
+    assert!(laptop.ask(&line)["sshKey"].as_str().unwrap().ends_with("/machine0__main"));
 
     laptop.0.world.sh("git init -q ../other");
     let elsewhere = |flag| {
@@ -236,18 +238,23 @@ fn a_tombstone_is_final() {
     laptop.ok(&format!("stop {FIXED}"));
     laptop.ok("cleanup");
     assert_eq!(laptop.ask(&format!("inspect {FIXED}"))["state"], "released");
-    laptop.tries(&format!("status {FIXED} --wait")).fails(5, "it is released");
+    laptop.tries(&format!("status {FIXED} --wait --wait-timeout 24h")).fails(5, "it is released");
     for line in [WARMUP.into(), format!("resume {FIXED}"), format!("run --id {FIXED} -- true")] {
         laptop.tries(&line).fails(4, "has been released");
     }
     assert_eq!(laptop.claim(), tombstone);
 
-    for (field, value) in
-        [("cloudID", json!("x")), ("slug", json!("other")), ("fixedCreateIntent", Value::Null)]
-    {
+    for (path, value) in [
+        ("cloudID", json!("x")),
+        ("slug", json!("other")),
+        ("fixedCreateIntent", Value::Null),
+        ("fixedCreateIntent.version", json!(2)),
+        ("fixedCreateIntent.fingerprint", json!("")),
+        ("fixedCreateIntent.attempt", json!({ "machine0": "{}" })),
+    ] {
         edit_claim(&laptop.0, FIXED, |claim| {
             *claim = tombstone.clone();
-            claim[field] = value;
+            *path.split('.').fold(claim, |it, field| &mut it[field]) = value;
         });
         for line in [WARMUP.into(), format!("stop {FIXED}"), format!("status {FIXED}")] {
             laptop.tries(&line).fails(2, "malformed");

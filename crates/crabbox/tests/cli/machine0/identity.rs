@@ -42,6 +42,8 @@ fn a_doubtful_lookup_is_never_absence() {
         let outcome = laptop.tries("status dev");
         assert!(outcome.code > 0 && outcome.stdout.is_empty(), "{outcome:?}");
     }
+    laptop.once("ls", Fault::answer(json!([row("", "x")])));
+    laptop.tries("status cbx_000000000000").fails(5, "no id");
     assert_eq!(laptop.claim(), claim);
     assert_eq!((&claim["cloudID"], &claim["cloudImmutableID"]), (&json!(id), &json!(id)));
     assert_eq!(claim["providerScope"], format!("machine0:{id}"));
@@ -54,8 +56,9 @@ fn a_lease_follows_its_uuid_and_leaves_a_namesake_alone() {
     laptop.with(|account| account.machines[0]["name"] = "renamed".into());
     laptop.with(|account| account.add_stranger(&name));
     laptop.shell("dev", "true");
+    laptop.with(|account| account.machines[0]["name"] = "again".into());
     laptop.ok("stop dev");
-    assert_eq!((laptop.calls("rm"), laptop.0.machines()), (vec!["rm renamed --yes".into()], vec![name]));
+    assert_eq!((laptop.calls("rm"), laptop.0.machines()), (vec!["rm again --yes".into()], vec![name]));
 
     let name = laptop.ask("warmup --slug next")["labels"]["machine0_name"].as_str().unwrap().to_owned();
     laptop.take_calls();
@@ -63,6 +66,20 @@ fn a_lease_follows_its_uuid_and_leaves_a_namesake_alone() {
     laptop.tries("stop next").fails(7, "leads to another machine");
     crabbox_testkit::wait_until("its absence is known", || laptop.0.claims().is_empty());
     assert!(laptop.mutations().is_empty() && laptop.0.machines().len() == 2);
+}
+
+#[test]
+fn a_machine_that_has_the_name_before_the_create_is_a_stranger() {
+    let laptop = Laptop::new();
+    let claims = claim_file(&laptop.0, FIXED).with_file_name("");
+    let take_name = Fault::meanwhile(move |account| {
+        let file = claims.read_dir().unwrap().next().unwrap().unwrap().path();
+        let claim: Value = serde_json::from_slice(&std::fs::read(file).unwrap()).unwrap();
+        account.add_stranger(claim["labels"]["machine0_name"].as_str().unwrap());
+    });
+    laptop.once("sizes", take_name);
+    laptop.tries("run -- true").fails(4, "already");
+    assert!(laptop.mutations().is_empty() && laptop.0.claims().is_empty());
 }
 
 #[test]

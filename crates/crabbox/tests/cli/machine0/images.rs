@@ -57,6 +57,8 @@ fn a_source_is_flushed_and_stays_stopped_until_the_snapshot_is_ready() {
 fn the_barrier_has_a_deadline_and_outlasts_the_command() {
     let laptop = Laptop::warm();
     for flags in ["--wait-timeout 700ms", "--wait-timeout 0 --machine0-create-timeout 700ms"] {
+        // So that the only wait is for the snapshot.
+        laptop.with(|account| account.delay = 0);
         laptop.once("images save", Fault::meanwhile(|account| account.delay = u64::MAX));
         laptop.tries(&format!("{CREATE} --wait=false {flags}")).fails(5, "timed out after 700ms");
         let id =
@@ -83,12 +85,13 @@ fn the_barrier_has_a_deadline_and_outlasts_the_command() {
 fn a_failed_snapshot_gives_its_source_back_and_a_lost_reply_is_no_failure() {
     let laptop = Laptop::warm();
     laptop.once("images save", Fault::lost_reply());
-    create(&laptop);
+    laptop.once("images get", Fault::meanwhile(|account| _ = account.add_version("base", json!({}))));
+    assert_eq!(laptop.ask(CREATE)["native"]["metadata"]["machine0_image_version"], "1");
     laptop.plan(
         "images get",
         1,
         1,
-        Fault::meanwhile(|account| account.images[0]["versions"][1]["next"] = "FAILED".into()),
+        Fault::meanwhile(|account| account.images[0]["versions"][2]["next"] = "FAILED".into()),
     );
     laptop.tries(CREATE).fails(5, "has failed");
     let id = records(&laptop).into_iter().find(|it| it["capture"]["phase"] == "failed").unwrap()["id"].take();
@@ -190,24 +193,35 @@ fn an_image_goes_whole_only_if_the_checkpoint_made_it_and_is_alone_in_it() {
 }
 
 #[test]
+fn an_image_that_was_there_with_no_versions_is_not_the_checkpoints_own() {
+    let laptop = Laptop::warm();
+    laptop.with(|account| {
+        account.add_version("base", json!({}));
+        account.images[0]["versions"] = json!([]);
+    });
+    laptop.ok(&format!("checkpoint delete {}", create(&laptop)));
+    assert_eq!(laptop.calls("images versions"), ["images versions rm base 1 --yes"]);
+}
+
+#[test]
 fn a_record_stays_unless_its_image_is_proved_gone() {
     let mut laptop = Laptop::warm();
     let id = create(&laptop);
     let (delete, image) =
         (format!("checkpoint delete {id}"), laptop.with(|account| account.images[0].clone()));
     laptop.take_calls();
-    for (pointer, value, code) in [
-        ("/versions", json!([]), 4),
-        ("/versions/0/metadata/crabbox_lease", json!("x"), 2),
-        ("/image/id", json!("x"), 2),
+    for (pointer, value, code, words) in [
+        ("/versions", json!([]), 4, "no longer has the recorded version"),
+        ("/versions/0/metadata/crabbox_lease", json!("x"), 2, "this checkpoint's metadata"),
+        ("/image/id", json!("x"), 2, "not the one that was recorded"),
     ] {
         laptop.with(|account| *account.images[0].pointer_mut(pointer).unwrap() = value);
-        assert_eq!(
-            (verdict(&laptop, &id), laptop.tries(&delete).code),
-            ("unknown/check_runtime".into(), code)
-        );
+        assert_eq!(verdict(&laptop, &id), "unknown/check_runtime");
+        laptop.tries(&delete).fails(code, words);
         laptop.with(|account| account.images[0] = image.clone());
     }
+    laptop.once("images get", Fault::After(r#"printf %s "$output" | jq '.image.id = "x"'"#.into()));
+    laptop.tries(&delete).fails(2, "replaced while it was read");
     for call in ["whoami", "images ls", "images get"] {
         laptop.once(call, Fault::refusal("Unauthorized private@example.com"));
         let outcome = laptop.tries(&delete);
@@ -245,16 +259,16 @@ fn verifying_and_deleting_take_the_current_cli() {
 
     laptop.ok("CRABBOX_MACHINE0_CLI=~/moved warmup --slug next");
     laptop.once("images save", Fault::meanwhile(|account| _ = account.add_version("raced", json!({}))));
-    let id = laptop.ask("checkpoint create next --mode native --name raced")["id"].take();
+    laptop.ok("checkpoint create next --mode native --name raced");
     laptop.0.world.sh("mv ~/moved ../bin/machine0");
-    laptop.ok(&format!("checkpoint delete {}", id.as_str().unwrap()));
+    laptop.ok("checkpoint prune --older-than 1ms");
     assert_eq!(laptop.calls("images versions"), ["images versions rm raced 2 --yes"]);
 }
 
 #[test]
 fn a_kill_at_any_call_of_a_capture_loses_no_record_and_tears_no_snapshot() {
     let laptop = Laptop::warm();
-    let line = "checkpoint create dev --mode native --machine0-create-timeout 1s";
+    let line = "checkpoint create dev --mode native --machine0-create-timeout 1s --wait-timeout 1m";
     laptop.ok("checkpoint create dev --mode native");
     let calls = laptop.take_calls();
     for (position, call) in calls.iter().enumerate() {

@@ -70,7 +70,7 @@ fn a_public_key_is_refused_only_if_it_is_missing_or_proved_wrong() {
     add_public_key(&laptop, "mine");
     laptop.set("key", "mine");
     let sh = |script: &str| laptop.0.world.sh(&format!("cd ~/.ssh; {script}"));
-    sh("cp id_ed25519.pub mine.pub");
+    sh("ssh-keygen -qc -C 'another comment' -f mine; cp id_ed25519.pub mine.pub");
     laptop.ok("doctor");
     let right = laptop.with(|account| account.key_file("mine.pub"));
     sh(&format!("cp id_ed25519 mine; cp {right:?} mine.pub"));
@@ -80,7 +80,9 @@ fn a_public_key_is_refused_only_if_it_is_missing_or_proved_wrong() {
     let public = laptop.with(|account| account.keys[1]["publicKey"].take());
     laptop.ok("doctor");
     laptop.with(|account| account.keys[1]["publicKey"] = public);
-    for unverifiable in ["ssh-keygen -qp -N secret -f mine", "echo junk >mine", "rm mine; mkfifo mine"] {
+    // The real one would wait at a pipe, and this one makes another key of it.
+    let pipe = "rm mine; mkfifo mine; cd ../../bin; printf '#!/bin/sh\\necho ssh-rsa x' >ssh-keygen; chmod +x ssh-keygen";
+    for unverifiable in ["ssh-keygen -qp -N secret -f mine", "echo junk >mine", pipe] {
         sh(unverifiable);
         laptop.ok("doctor");
     }
@@ -112,6 +114,7 @@ fn the_default_key_is_read_in_full_or_else_the_native_pair_must_be_there() {
         assert!(laptop.tries("doctor").stdout.contains(lacking));
     }
     laptop.ok("doctor --machine0-key main");
+    assert!(laptop.tries("doctor --machine0-key absent").stdout.contains("Key not found"));
     laptop.0.world.sh("rmdir ~/.ssh/id_rsa.pub; touch ~/.ssh/id_rsa.pub");
     laptop.ok("doctor");
     assert!(laptop.mutations().is_empty());
@@ -130,6 +133,10 @@ fn doctor_only_reads() {
     );
     laptop.once("ls", Fault::refusal("Not logged in"));
     assert!(laptop.tries("doctor").fails(1, "").stdout.contains("machine0 login"));
+    for call in ["--version", "sizes", "keys get"] {
+        laptop.once(call, Fault::refusal("It is broken"));
+        assert!(laptop.tries("doctor").fails(1, "").stdout.contains("It is broken"));
+    }
     laptop.tries("warmup --machine0-cli /nowhere/machine0").fails(3, "npm install -g @machine0/cli");
     assert!(laptop.0.claims().is_empty());
 }
@@ -140,11 +147,11 @@ fn host_trust_is_per_machine_and_is_reset_only_by_our_own_restart() {
     let (id, pinned) = (laptop.machine("id"), laptop.trust());
     let hash = laptop.0.world.sh(&format!("printf {id} | sha256sum | cut -c-16"));
     assert!(pinned.starts_with(&format!("./{}:", hash.trim())), "{pinned}");
-    assert_eq!(
-        laptop.0.world.sh("cd ~/.ssh; stat -c %a crabbox/machine0/known_hosts.d; test ! -e known_hosts"),
-        "700\n"
-    );
+    let in_folder =
+        |script| laptop.0.world.sh(&format!("cd ~/.ssh/crabbox/machine0/known_hosts.d; {script}"));
+    assert_eq!(in_folder("stat -c %a .; chmod 755 ."), "700\n");
     laptop.ok("warmup --slug other");
+    assert_eq!(in_folder("stat -c %a .; test ! -e ~/.ssh/known_hosts"), "700\n");
     let both = laptop.trust();
     let others = both.lines().find(|line| !pinned.contains(line)).unwrap();
 
@@ -165,6 +172,8 @@ fn host_trust_is_per_machine_and_is_reset_only_by_our_own_restart() {
             && laptop.trust().contains(others)
             && !laptop.trust().contains(&pinned)
     );
+    laptop.with(|account| account.guests.get(&id).replace_host_key());
+    laptop.tries("resume dev").fails(5, "IDENTIFICATION HAS CHANGED");
     laptop.ok("stop dev");
     assert_eq!(laptop.trust().trim(), others);
 }

@@ -26,17 +26,35 @@ fn a_new_machine_is_polled_by_name_until_it_runs() {
 }
 
 #[test]
+fn a_wait_reads_no_more_often_than_the_poll_interval() {
+    let laptop = Laptop::warm();
+    laptop.with(|account| {
+        account.set_status(0, "STOPPED");
+        account.delay = u64::MAX;
+    });
+    for (line, most) in [("status --wait --wait-timeout", 2), ("resume --machine0-create-timeout", 3)] {
+        laptop.take_calls();
+        laptop.tries(&format!("{line} 700ms --machine0-poll-interval 1h")).fails(5, "it is ");
+        assert!(laptop.calls("get").len() <= most, "{line}");
+    }
+}
+
+#[test]
 fn a_create_that_fails_is_rolled_back_unless_keep_is_explicit() {
     let mut laptop = Laptop::new();
     laptop.set("releasePolicy", "suspend");
-    for (quirks, words) in [
-        (json!({ "next": "ERRORED", "lastErrorMessage": "disk full" }), "ERRORED disk full"),
-        (json!({ "next": "UNAVAILABLE" }), "UNAVAILABLE"),
-        (json!({ "status": "RUNNING", "reads": null }), "no IP address"),
-        (json!({ "reads": null }), "timed out after 300ms"),
+    for (quirks, timeout, words) in [
+        (
+            json!({ "next": "ERRORED", "lastErrorMessage": "disk full" }),
+            "1m",
+            "become running: it is ERRORED disk full",
+        ),
+        (json!({ "next": "UNAVAILABLE" }), "1m", "become running: it is UNAVAILABLE"),
+        (json!({ "status": "RUNNING", "reads": null }), "1m", "no IP address"),
+        (json!({ "reads": null }), "300ms", "timed out after 300ms"),
     ] {
         laptop.with(|account| account.quirks = quirks);
-        laptop.tries("warmup --machine0-create-timeout 300ms").fails(5, words);
+        laptop.tries(&format!("warmup --machine0-create-timeout {timeout}")).fails(5, words);
         assert!(laptop.mutations() == ["new", "rm"] && laptop.0.claims().is_empty(), "{words}");
     }
     laptop.once("new", Fault::lost_reply());
@@ -68,17 +86,17 @@ fn pause_suspends_and_resume_finds_the_new_address() {
     assert_eq!(laptop.mutations(), ["suspend"]);
 
     laptop.ok("resume dev");
-    laptop.ok("resume dev");
     assert!(laptop.machine("id") == id && laptop.machine("ip") != address);
     assert_eq!(laptop.claim()["endpoint"]["address"]["ssh"]["host"], laptop.machine("ip"));
+    laptop.ok("resume dev");
     assert_eq!(laptop.mutations(), ["start"]);
     let run = laptop.ok("run --id dev --timing-json -- cat output");
     assert_eq!((&*run.stdout, &run.timing()["syncBytes"]), ("built\n", &json!(0)));
 
     laptop.with(|account| account.delay = u64::MAX);
-    laptop.tries("pause dev --machine0-create-timeout 100ms").fails(5, "timed out");
+    laptop.tries("pause dev --machine0-create-timeout 100ms").fails(5, "timed out after 100ms");
     laptop.with(|account| account.set_status(0, "SUSPENDED"));
-    laptop.tries("resume dev --machine0-create-timeout 100ms").fails(5, "timed out");
+    laptop.tries("resume dev --machine0-create-timeout 100ms").fails(5, "timed out after 100ms");
     laptop.tries("pause --provider local").fails(2, "does not support pause");
 }
 
@@ -219,10 +237,12 @@ fn an_interrupted_or_unreachable_create_follows_the_same_rule_for_keep() {
     let laptop = Laptop::new();
     laptop.with(|account| account.quirks = json!({ "defaultSSHUsername": "stranger" }));
     laptop.tries("CRABBOX_READY_TIMEOUT=1ms warmup").fails(5, "was not ready");
-    assert_eq!(laptop.mutations(), ["new", "ssh", "rm"]);
+    laptop.tries("CRABBOX_READY_TIMEOUT=1ms run -- true").fails(5, "was not ready");
+    laptop.tries("CRABBOX_READY_TIMEOUT=1ms warmup --keep").fails(5, "is kept");
+    assert_eq!(laptop.mutations(), ["new", "ssh", "rm", "new", "rm", "new"]);
     laptop.with(|account| account.delay = u64::MAX);
-    for (words, left) in [(&["warmup"][..], 0), (&["warmup", "--keep"], 1)] {
-        let mut run = Run::of(Run::piped(&mut laptop.0.world.crabbox(words))).watched();
+    for (line, left) in [("warmup", 1), ("warmup --keep", 2)] {
+        let mut run = laptop.begin(line);
         wait_until("it is being made", || laptop.calls("get").len() > 1);
         run.signal(Signal::INT);
         run.child.wait().unwrap();

@@ -11,11 +11,12 @@ mod selection;
 
 use std::ops::Deref;
 
-use crabbox_testkit::{Cloud, Machine0, Outcome, Vendor};
+use crabbox_testkit::{Cloud, Fault, Machine0, Outcome, Vendor};
 use serde_json::{Value, json};
 
 use crate::CRABBOX;
 use crate::leases::{answer, claim_file, crabbox};
+use crate::running::Run;
 
 const FIXED: &str = "cbx_abcdef123456";
 /// Of that lease with the slug `linux-ci`.
@@ -61,6 +62,10 @@ impl Laptop {
         let variables = Vec::from_iter(line.split(' ').map_while(|word| word.split_once('=')));
         let words = Vec::from_iter(line.split(' ').skip(variables.len()));
         Outcome::of(self.0.world.crabbox(&words).envs(variables))
+    }
+
+    fn begin(&self, line: &str) -> Run {
+        Run::of(Run::piped(&mut self.0.world.crabbox(&Vec::from_iter(line.split(' '))))).watched()
     }
 
     #[track_caller]
@@ -119,8 +124,17 @@ fn the_smoke_run_passes_and_leaves_nothing_also_after_a_failure() {
         laptop.mutations(),
         ["new", "ssh", "suspend", "start", "stop", "images save", "start", "images rm", "rm"]
     );
-    laptop.plan("start", 1, 1, crabbox_testkit::Fault::refusal("no"));
+    laptop.plan("start", 1, 1, Fault::refusal("no"));
     assert!(smoke(&laptop.0, "machine0").unwrap_err().contains("checkpoint create"));
+    laptop.once(
+        "suspend",
+        Fault::meanwhile(|account| account.machines[0]["was"] = account.machines[0]["ip"].clone()),
+    );
+    laptop.once(
+        "start",
+        Fault::meanwhile(|account| account.machines[0]["ip"] = account.machines[0]["was"].take()),
+    );
+    assert!(smoke(&laptop.0, "machine0").unwrap_err().contains("its address is the same"));
     assert!(
         laptop.with(|account| account.machines.is_empty() && account.images.is_empty())
             && laptop.0.claims().is_empty()

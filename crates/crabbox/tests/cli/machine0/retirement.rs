@@ -4,7 +4,6 @@ use crabbox_testkit::{Fault, wait_until};
 use serde_json::json;
 
 use super::{FIXED, Laptop};
-use crate::running::Run;
 
 const RETIRE: &str = "checkpoint create --id cbx_abcdef123456 --mode native --retire-source --checkpoint-id chk_mine --wait=false";
 
@@ -24,6 +23,7 @@ fn a_retirement_is_replayed_until_its_source_is_gone_and_nothing_else_takes_that
     let laptop = laptop();
     laptop.with(|account| account.delay = u64::MAX);
     assert_eq!([phase(&laptop), phase(&laptop)], ["stopping"; 2]);
+    laptop.tries(&format!("stop {FIXED}")).fails(2, "to retire it");
     laptop.with(|account| account.set_status(0, "STOPPED"));
     assert_eq!([phase(&laptop), phase(&laptop)], ["pending"; 2]);
     assert_eq!(
@@ -62,6 +62,7 @@ fn a_retirement_is_replayed_until_its_source_is_gone_and_nothing_else_takes_that
     for status in ["STARTING", "STOPPING"] {
         laptop.with(|account| account.set_status(0, status));
         assert_eq!(phase(&laptop), "retiring");
+        laptop.tries(&format!("resume {FIXED}")).fails(2, "to retire it");
     }
     laptop.with(|account| account.set_status(0, "STOPPED"));
     laptop.once("images ls", Fault::answer("[]"));
@@ -83,11 +84,19 @@ fn a_retirement_is_bound_to_its_account_and_its_source() {
     laptop.tries(RETIRE).fails(5, "names no account");
     assert!(laptop.mutations().is_empty() && laptop.ask("checkpoint list") == json!([]));
 
+    assert_eq!(phase(&laptop), "stopping");
+    laptop.with(|account| account.id = "account-2".into());
+    laptop.tries(RETIRE).fails(2, "another account");
+    laptop.with(|account| account.id = "account-1".into());
+    assert_eq!(laptop.mutations(), ["stop"]);
     while phase(&laptop) != "pending" {}
     let machines = laptop.with(|account| {
         account.id = "account-2".into();
         std::mem::take(&mut account.machines)
     });
+    laptop.tries(RETIRE).fails(2, "another account");
+    laptop.with(|account| account.id = "account-1".into());
+    laptop.once("ls", Fault::meanwhile(|account| account.id = "account-2".into()));
     laptop.tries(RETIRE).fails(2, "another account");
     // In its own account, the source's absence counts, and its namesake stays.
     laptop.with(|account| {
@@ -110,6 +119,9 @@ fn a_save_is_sent_once_ever_and_a_source_outlives_a_failed_one() {
     laptop.with(|account| account.delay = 0);
     laptop.once("images save", Fault::refusal("Quota exceeded"));
     assert_eq!([phase(&laptop), phase(&laptop)], ["submitting"; 2]);
+    // However long it has been.
+    laptop.0.world.sh(r#"sed -i 's/"settledBy": [0-9]*/"settledBy": 0/' ~/.local/state/crabbox/checkpoints/*/checkpoint.json"#);
+    assert_eq!(phase(&laptop), "submitting");
     assert!(laptop.ok(RETIRE).stderr.contains("Quota exceeded"));
     let late = laptop.calls("images save").remove(0);
     assert_eq!(laptop.mutations(), ["stop", "images save"]);
@@ -176,19 +188,22 @@ fn an_id_that_is_used_again_never_takes_the_earlier_save_for_its_own() {
 
 #[test]
 fn a_capture_waits_for_a_start_that_is_under_way() {
-    let laptop = laptop();
-    laptop.ok("pause");
-    laptop.with(|account| account.delay = u64::MAX);
-    let begin = |line: &str| {
-        Run::of(Run::piped(&mut laptop.0.world.crabbox(&Vec::from_iter(line.split(' '))))).watched()
-    };
-    let mut resume = begin("resume");
-    wait_until("it is starting", || !laptop.calls("start").is_empty());
-    let mut retire = begin(RETIRE);
-    let polls = laptop.calls("get").len();
-    wait_until("some time has passed", || laptop.calls("get").len() > polls + 10);
-    assert!(laptop.claim()["checkpointCapture"].is_null() && laptop.calls("images").is_empty());
-    laptop.with(|account| account.set_status(0, "RUNNING"));
-    resume.exits(0);
-    assert!(retire.exits(0).contains("phase=stopping"));
+    for line in ["resume {}", "run --id {} -- true"] {
+        let laptop = laptop();
+        laptop.ok("pause");
+        laptop.with(|account| account.delay = u64::MAX);
+        let mut start = laptop.begin(&line.replace("{}", FIXED));
+        wait_until("it is starting", || !laptop.calls("start").is_empty());
+        let mut retire = laptop.begin(RETIRE);
+        let polls = laptop.calls("get").len();
+        wait_until("some time has passed", || laptop.calls("get").len() > polls + 10);
+        assert!(laptop.claim()["checkpointCapture"].is_null() && laptop.calls("images").is_empty());
+        if line.starts_with("resume") {
+            laptop.with(|account| account.set_status(0, "RUNNING"));
+            start.exits(0);
+        }
+        // A run would go on to use the lease, so it is killed.
+        drop(start);
+        assert!(retire.exits(0).contains("phase=stopping"));
+    }
 }

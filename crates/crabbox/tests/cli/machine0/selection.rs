@@ -1,6 +1,6 @@
 //! Settings, sizes and classes.
 
-use crabbox_testkit::Fault;
+use crabbox_testkit::{Cloud, Fault, Vendor};
 use serde_json::{Value, json};
 
 use super::Laptop;
@@ -76,6 +76,7 @@ fn a_type_beats_a_native_size_which_beats_a_class() {
             json!({ "selector": "type", "effectiveType": size, "region": "eu" })
         );
     };
+    check(&laptop, "", "", "large");
     check(&laptop, "", "--class fast", "xxxl");
     check(&laptop, "CRABBOX_DEFAULT_CLASS=standard ", "", "xxl");
     check(&laptop, "CRABBOX_MACHINE0_SIZE=large ", "--class fast", "large");
@@ -114,6 +115,9 @@ fn the_class_catalogue_is_static() {
             (&facts["sizeSelection"], &facts["classes"], &facts["targets"]),
             (&json!("type"), &Value::Null, &json!(["linux"]))
         );
+        for feature in ["ssh", "crabbox-sync", "cleanup", "pause-resume", "provider-snapshot"] {
+            assert!(facts["features"].as_array().unwrap().contains(&feature.into()), "{feature}");
+        }
     }
     assert!(laptop.take_calls().is_empty());
 }
@@ -232,9 +236,11 @@ fn prewarm_keeps_selectors_from_its_probe_and_checks_what_that_will_load() {
             && !run.contains("region")
             && !run.contains("class")
     );
-    laptop.set("imageVersion", -1);
-    laptop.tries("prewarm --machine0-image-version 2 --probe-command true").fails(2, "imageVersion");
-    laptop.set("imageVersion", 0);
+    for (key, flag) in [("imageVersion", "image-version"), ("region", "region")] {
+        laptop.set(key, "-1");
+        laptop.tries(&format!("prewarm --machine0-{flag} 2 --probe-command true")).fails(2, key);
+        laptop.set(key, "");
+    }
     assert!(laptop.take_calls().is_empty());
 
     crate::leases::crabbox(&laptop.0, &["prewarm", "--probe-command", "exit 9"])
@@ -247,4 +253,11 @@ fn prewarm_keeps_selectors_from_its_probe_and_checks_what_that_will_load() {
     assert!(!done.stderr.contains("only chooses") && done.timing()["probeMs"].is_u64());
     assert_eq!((laptop.machine("size"), laptop.machine("region")), ("xxxl".into(), "uk".into()));
     assert_eq!(laptop.claim()["labels"]["keep"], "true");
+}
+
+/// Machine0 has no such pair, so this borrows Hetzner's.
+#[test]
+fn prewarm_takes_a_flag_that_is_valid_only_with_a_selector() {
+    let words = ["prewarm", "--type", "cax31", "--arch", "arm64", "--probe-command", "true"];
+    crate::leases::crabbox(&Cloud::new(crate::CRABBOX, Vendor::Hetzner), &words).success();
 }
