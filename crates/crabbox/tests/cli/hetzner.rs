@@ -266,7 +266,7 @@ fn the_token_and_the_private_host_key_are_never_shown_or_stored() {
 fn a_snapshot_is_flushed_first_made_once_forked_and_deleted() {
     let cloud = &cloud();
     let (hetzner, world) = (cloud.hetzner(), &cloud.world);
-    let source = warm_up(cloud, &[]);
+    let source = warm_up(cloud, &["--type", "cax31"]);
     let prepare = r#"echo built >output; bin=$(dirname "$(command -v crabbox-ready)"); echo "$bin""#;
     let bin = world.run(&["--id", &source, "--shell", prepare]).success().stdout;
     world.sh(&format!("cd {}; echo 'echo flushed >~/note' >sync; chmod +x sync", bin.trim()));
@@ -283,6 +283,7 @@ fn a_snapshot_is_flushed_first_made_once_forked_and_deleted() {
 
     crabbox(cloud, &["checkpoint", "fork", id, "--slug", "copy"]).success();
     assert_eq!(hetzner.order(&newest(cloud))["image"], native["imageId"]);
+    assert_eq!(newest(cloud)["server_type"]["name"], "cax31");
     assert_eq!(
         world.run(&["--id", "copy", "--shell", "cat output ~/note"]).success().stdout,
         "built\nflushed\n"

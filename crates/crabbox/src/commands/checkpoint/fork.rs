@@ -7,7 +7,7 @@ use bstr::ByteSlice;
 use crabbox_core::settings::{Source, Value};
 use crabbox_core::{ErrorKind, Result, id};
 use crabbox_leases::{Checkpoint, Held};
-use crabbox_providers::{CLASS, Kind, PROVIDER, TYPE};
+use crabbox_providers::{CLASS, Feature, Kind, PROVIDER, TYPE};
 use serde_json::json;
 
 use super::{at, named};
@@ -89,10 +89,10 @@ fn aim(checkpoint: &Checkpoint, project: &mut Project) -> Result<()> {
         .into_iter()
         .chain((adapter.rules.fork)(&checkpoint.native))
         .collect::<Vec<_>>();
-    if let Some(sizing) =
-        adapter.rules.sizing.filter(|it| [&TYPE, &CLASS, it.size].iter().all(|it| !settings.is_flag(it)))
-    {
-        recorded.push((sizing.size, checkpoint.server_type.clone()));
+    // Another type's disk or processor may not suit the image.
+    let size = adapter.rules.sizing.map_or(&TYPE, |sizing| sizing.size);
+    if adapter.features.contains(&Feature::Sizes) && ![&TYPE, &CLASS, size].iter().any(|it| settings.is_flag(it)) {
+        recorded.push((size, checkpoint.server_type.clone()));
     }
     for (setting, text) in recorded {
         let damaged = |cause| ErrorKind::Usage.error(format!("checkpoint {id} is damaged: {cause}"));
