@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Mutex;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crabbox_core::{Context, ErrorKind, Result};
 use crabbox_runner::parallel::join;
@@ -70,20 +70,10 @@ impl Caller {
 pub fn serve() -> io::Result<()> {
     close_inherited_files();
     let listener = UnixListener::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let has_client = |patience: Duration| {
-        let patience = patience.try_into().map_err(io::Error::other)?;
-        io::Result::Ok(poll(&mut [PollFd::new(&listener, PollFlags::IN)], Some(&patience))? > 0)
-    };
-    let (mut identity, mut keeper, mut idle_timeout) = (None, None, Duration::ZERO);
+    let (mut identity, mut keeper, mut idle_timeout) = (None, None::<Keeper>, Duration::ZERO);
     loop {
-        if !has_client(SETTLING)? {
-            keeper
-                .iter_mut()
-                .for_each(|keeper: &mut Keeper| keeper.audit(|| has_client(Duration::ZERO).unwrap_or(true)));
-            release_memory();
-            if !has_client(idle_timeout.saturating_sub(SETTLING))? {
-                return Ok(());
-            }
+        if !await_client(&listener, keeper.as_mut(), idle_timeout)? {
+            return Ok(());
         }
         let (socket, _) = listener.accept()?;
         let Ok(wanted) = frame::read::<String>(&socket) else { continue };
@@ -93,6 +83,38 @@ pub fn serve() -> io::Result<()> {
         let Ok(order) = frame::read::<Order>(&socket) else { continue };
         idle_timeout = order.idle_timeout.unwrap_or_default();
         answer(keeper.get_or_insert_with(|| Keeper::new(order.place.clone(), true)), &order, socket);
+    }
+}
+
+/// Returns whether one has come. Meanwhile, the keeper keeps up with Git, and looks the checkout over at the first calm.
+fn await_client(
+    listener: &UnixListener,
+    mut keeper: Option<&mut Keeper>,
+    patience: Duration,
+) -> io::Result<bool> {
+    let (start, mut is_settled) = (Instant::now(), false);
+    loop {
+        let bell = keeper.as_ref().and_then(|keeper| keeper.bell()).map(UnixStream::try_clone).transpose()?;
+        let listen = |time: Duration| {
+            let sources = [listener.as_fd()].into_iter().chain(bell.as_ref().map(AsFd::as_fd));
+            let mut ready = Vec::from_iter(sources.map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN)));
+            let count = poll(&mut ready, Some(&time.try_into().map_err(io::Error::other)?))?;
+            io::Result::Ok((count > 0, !ready[0].revents().is_empty()))
+        };
+        let is_called = || listen(Duration::ZERO).map_or(true, |(is_called, _)| is_called);
+        let left = patience.max(SETTLING).saturating_sub(start.elapsed());
+        match (listen(if is_settled { left } else { SETTLING.min(left) })?, &mut keeper) {
+            ((_, true), _) => return Ok(true),
+            (_, Some(keeper)) if start.elapsed() < patience => match is_called() {
+                true => keeper.anticipate(),
+                false => {
+                    keeper.audit(is_called);
+                    is_settled = !is_called();
+                    release_memory();
+                }
+            },
+            _ => return Ok(false),
+        }
     }
 }
 

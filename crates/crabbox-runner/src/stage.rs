@@ -22,6 +22,8 @@ use crate::tree::{Digester, Entry, Kind, Tree, ancestors};
 use crate::wire::Change;
 
 const LAID_OUT: &[u8] = b"new";
+/// Past this many replaced files, their folders are too close together for reading ahead to matter.
+const MOST_READ_AHEAD: usize = 1000;
 const LONGEST_LINK: u64 = 1 << 16;
 
 pub(crate) struct Stage {
@@ -30,6 +32,7 @@ pub(crate) struct Stage {
     /// Where the numbered files go.
     numbered: BTreeMap<BString, usize>,
     count: usize,
+    announced: usize,
     incoming: Option<Incoming>,
     /// How the tree will change.
     pub edits: BTreeMap<BString, Option<Entry>>,
@@ -56,6 +59,7 @@ impl Stage {
             cursor,
             numbered: BTreeMap::new(),
             count: 0,
+            announced: 0,
             incoming: None,
             edits: BTreeMap::new(),
             packs: Vec::new(),
@@ -158,6 +162,22 @@ impl Stage {
     pub fn create_own(&mut self, path: &BStr) -> io::Result<File> {
         self.number(path);
         self.create_file(path, 0o644)
+    }
+
+    /// Has the disk fetch the folders of the files that have just been numbered, so that `place` need not wait for each in turn.
+    pub fn read_ahead(&mut self, root: &Path) {
+        let (root, known) = (root.to_owned(), std::mem::replace(&mut self.announced, self.count));
+        if self.count <= MOST_READ_AHEAD && self.count - known > 1 {
+            let fresh = Vec::from_iter(
+                self.numbered.iter().filter(|(_, it)| **it > known).map(|(path, _)| path.clone()),
+            );
+            std::thread::spawn(move || {
+                let mut cursor = Cursor::new(&root, Access::Read).ok()?;
+                fresh.iter().try_for_each(|path| {
+                    fs::Dir::read_from(cursor.locate(path).ok()?.0).ok()?.next().map(drop)
+                })
+            });
+        }
     }
 
     /// Moves what is staged into the workspace. What that replaces may be left in the stage.

@@ -4,9 +4,10 @@
 //! `take` names every write that finished before it was called, or says that it cannot.
 
 use std::collections::{BTreeSet, HashMap};
-use std::io::{self, PipeWriter};
+use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread;
@@ -16,6 +17,7 @@ use bstr::{BStr, BString};
 use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::locked;
+use crate::tree::below;
 
 /// Past this, a scan is as quick as the list.
 const MOST_CHANGES: usize = 100_000;
@@ -30,8 +32,8 @@ pub struct Watcher {
     shared: Arc<Shared>,
     root: PathBuf,
     identity: (u64, u64),
-    /// Closing it ends the thread that empties the queue.
-    _alive: PipeWriter,
+    /// Readable once there is a change under a label that starts with a slash. Closing it ends the thread that rings it.
+    pub bell: UnixStream,
 }
 
 struct Shared {
@@ -61,20 +63,24 @@ impl Watcher {
     pub fn new(root: &Path) -> io::Result<Self> {
         let shared =
             Arc::new(Shared { events: kernel::open()?, state: Mutex::default(), changed: Condvar::new() });
-        let ((ended, _alive), reader) = (io::pipe()?, shared.clone());
+        let ((rope, bell), reader) = (UnixStream::pair()?, shared.clone());
+        rope.set_nonblocking(true).and_then(|()| bell.set_nonblocking(true))?;
         thread::spawn(move || {
             loop {
                 let mut ready =
-                    [PollFd::new(&reader.events, PollFlags::IN), PollFd::new(&ended, PollFlags::IN)];
+                    [PollFd::new(&reader.events, PollFlags::IN), PollFd::new(&rope, PollFlags::IN)];
                 if poll(&mut ready, None).is_ok() && !ready[1].revents().is_empty() {
                     return;
                 }
-                kernel::drain(&reader.events, &mut locked(&reader.state));
+                let mut state = locked(&reader.state);
+                kernel::drain(&reader.events, &mut state);
+                state.changes.range(below(b"")).next().inspect(|_| _ = (&rope).write(b"!"));
+                drop(state);
                 reader.changed.notify_all();
                 thread::sleep(PAUSE);
             }
         });
-        Ok(Self { shared, root: root.into(), identity: identity(root)?, _alive })
+        Ok(Self { shared, root: root.into(), identity: identity(root)?, bell })
     }
 
     /// Reports changes in `folder` as `label` and the name. Returns whether there is such a folder.

@@ -163,6 +163,7 @@ impl Workspace {
         while !changes.is_empty() {
             stage.accept(take_change(&mut changes)?, self.tree(), &mut workspace)?;
         }
+        stage.read_ahead(&self.root);
         self.stage = Some(stage);
         Ok(())
     }

@@ -3,6 +3,7 @@
 mod pull;
 mod run;
 
+use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::thread;
 
@@ -180,6 +181,15 @@ impl Keeper {
         record.learn(&self.place, session, &opened)?;
         (self.last.workdir, self.last.boot) = (opened.workdir.clone(), opened.boot);
         Ok(opened)
+    }
+
+    pub fn bell(&self) -> Option<&UnixStream> {
+        self.scan.as_ref()?.bell()
+    }
+
+    /// Between jobs, reads what Git has just changed.
+    pub fn anticipate(&mut self) {
+        self.scan = self.scan.take().and_then(Scan::anticipate);
     }
 
     /// Between jobs, looks for what no event told of, until `should_stop`.

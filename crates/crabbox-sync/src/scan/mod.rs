@@ -170,6 +170,7 @@ impl Scan {
             is_tracked,
             refs,
             staged,
+            indexed_tree: None,
             tracked,
             untracked,
             git_changed: true,

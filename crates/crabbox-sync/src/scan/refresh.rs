@@ -1,6 +1,7 @@
 //! Bringing a scan up to date from what its watcher saw. Whatever is unusual gets a new scan instead.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::os::unix::net::UnixStream;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -26,7 +27,8 @@ type Touched = Vec<(BString, bool)>;
 impl Scan {
     /// The checkout as it is at this moment.
     pub fn refresh(mut self, rules: Rules) -> Result<Self> {
-        if rules == self.rules && self.settings.are_unchanged() && self.apply_changes().is_some() {
+        let is_current = rules == self.rules && self.settings.are_unchanged();
+        if is_current && self.audit_if_few().and_then(|()| self.apply_changes()).is_some() {
             return Ok(self);
         }
         let (root, failure) = (self.root.clone(), self.watch.failure.take());
@@ -34,6 +36,17 @@ impl Scan {
         let checkout = Checkout::find(&root)?;
         let failed = |reason: String| Watch { failure: reason.into(), ..Watch::none() };
         Self::with(&checkout, rules, failure.map_or_else(|| Watch::new(&checkout), failed))
+    }
+
+    /// Readable when Git has been at work.
+    pub fn bell(&self) -> Option<&UnixStream> {
+        self.watch.watcher.as_ref().map(|watcher| &watcher.bell)
+    }
+
+    /// Answers the bell, so that the next refresh has less to do. `None` if that has to be a whole scan.
+    pub fn anticipate(mut self) -> Option<Self> {
+        _ = std::io::copy(&mut self.bell()?, &mut std::io::sink());
+        self.settings.are_unchanged().then(|| self.apply_changes())?.map(|()| self)
     }
 
     /// Why every refresh is a whole scan, if it is.
@@ -99,37 +112,40 @@ impl Scan {
         Ok(files.filter(|(path, found)| look(path) != Some(**found)).map(|(path, _)| path.clone()).collect())
     }
 
-    /// `None` if it takes a new scan, which also reports any lasting error.
-    fn apply_changes(&mut self) -> Option<()> {
+    fn audit_if_few(&mut self) -> Option<()> {
         if self.size().files <= ALWAYS_AUDITED as u64 {
             let files = Vec::from_iter(self.watched_files());
             let changed = map_slices(&files, |slice| self.changed_among(slice.iter().copied())).ok()?;
             self.overlooked.extend(changed);
         }
-        let (mut in_git, mut paths) = (BTreeSet::<usize>::new(), BTreeSet::new());
+        Some(())
+    }
+
+    /// `None` if it takes a new scan, which also reports any lasting error.
+    fn apply_changes(&mut self) -> Option<()> {
+        // Each repository with whether it has a new index.
+        let (mut in_git, mut paths) = (BTreeMap::<usize, bool>::new(), BTreeSet::new());
         for path in
             self.watch.watcher.as_ref()?.take()?.into_iter().chain(std::mem::take(&mut self.overlooked))
         {
             let name = split_name(&path).1;
             match path.strip_prefix(b"/").and_then(|path| path.split_once_str("/")) {
                 Some((position, file)) if is_index_or_ref(file) => {
-                    in_git.extend(position.to_str().ok()?.parse::<usize>())
+                    *in_git.entry(position.to_str().ok()?.parse().ok()?).or_default() |= file == b"index";
                 }
                 Some(_) => {}
                 None if name == b".gitignore" || name == b".git" => return None,
                 // It is or holds a repository.
                 None if self.owners.range(below(&path)).next().is_some() => return None,
                 None => {
-                    in_git.extend((name == b".gitattributes").then(|| self.owner(&path)));
+                    in_git.extend((name == b".gitattributes").then(|| (self.owner(&path), true)));
                     paths.insert(path);
                 }
             }
         }
         let mut touched = Touched::new();
-        for position in
-            in_git.into_iter().filter(|&position| position < self.repositories.len()).collect::<Vec<_>>()
-        {
-            paths.extend(self.reread_git(position, &mut touched)?);
+        for (&position, &has_new_index) in in_git.range(..self.repositories.len()) {
+            paths.extend(self.reread_git(position, has_new_index, &mut touched)?);
         }
         let mut by_owner = BTreeMap::<_, Vec<_>>::new();
         for path in
@@ -151,18 +167,30 @@ impl Scan {
     }
 
     /// Returns the paths that have entered or left the index, whose states are yet to be found.
-    fn reread_git(&mut self, position: usize, touched: &mut Touched) -> Option<BTreeSet<BString>> {
+    fn reread_git(
+        &mut self,
+        position: usize,
+        has_new_index: bool,
+        touched: &mut Touched,
+    ) -> Option<BTreeSet<BString>> {
         let repository = &mut self.repositories[position];
         let (checkout, watch) = (&repository.checkout, &self.watch);
         watch.git(checkout, position);
         let (changes, refs) = std::thread::scope(|scope| {
             let refs = scope.spawn(|| Refs::read(checkout).ok());
             let Tracked { index, blocks, .. } = &repository.tracked;
-            Reindexed::read(checkout, &repository.prefix, index, blocks).ok().zip(join(refs))
+            let is_due = has_new_index || repository.indexed_tree.is_none();
+            is_due
+                .then(|| Reindexed::read(checkout, &repository.prefix, index, blocks))
+                .transpose()
+                .ok()
+                .zip(join(refs))
         })?;
-        repository.staged = checkout.staged_since(refs.head, changes.tree).ok()?;
+        changes.as_ref().inspect(|changes| repository.indexed_tree = changes.tree);
+        repository.staged = checkout.staged_since(refs.head, repository.indexed_tree).ok()?;
         repository.refs_moved |= repository.refs != refs;
         (repository.refs, repository.git_changed) = (refs, true);
+        let Some(changes) = changes else { return Some(BTreeSet::new()) };
         touched.extend(changes.new.iter().map(|(_, entry)| (entry.path.clone(), true)));
         let strangers = repository.tracked.reindex(changes)?;
         touched.extend(strangers.iter().map(|path| (path.clone(), true)));

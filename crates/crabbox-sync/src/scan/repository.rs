@@ -73,6 +73,8 @@ pub(crate) struct Repository {
     pub refs: Refs,
     /// From `HEAD` to the index, with paths from this repository's own root.
     pub staged: Vec<Difference>,
+    /// The tree that the index amounts to, if that is known.
+    pub indexed_tree: Option<gix_hash::ObjectId>,
     pub tracked: Tracked,
     pub untracked: BTreeMap<BString, Found>,
     /// Whether its index or refs may have changed since the last sync.

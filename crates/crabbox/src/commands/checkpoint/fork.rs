@@ -91,7 +91,9 @@ fn aim(checkpoint: &Checkpoint, project: &mut Project) -> Result<()> {
         .collect::<Vec<_>>();
     // Another type's disk or processor may not suit the image.
     let size = adapter.rules.sizing.map_or(&TYPE, |sizing| sizing.size);
-    if adapter.features.contains(&Feature::Sizes) && ![&TYPE, &CLASS, size].iter().any(|it| settings.is_flag(it)) {
+    if adapter.features.contains(&Feature::Sizes)
+        && ![&TYPE, &CLASS, size].iter().any(|it| settings.is_flag(it))
+    {
         recorded.push((size, checkpoint.server_type.clone()));
     }
     for (setting, text) in recorded {

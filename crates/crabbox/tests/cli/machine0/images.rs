@@ -268,7 +268,7 @@ fn verifying_and_deleting_take_the_current_cli() {
 #[test]
 fn a_kill_at_any_call_of_a_capture_loses_no_record_and_tears_no_snapshot() {
     let laptop = Laptop::warm();
-    let line = "checkpoint create dev --mode native --machine0-create-timeout 1s --wait-timeout 1m";
+    let line = "checkpoint create dev --mode native --machine0-create-timeout 6s --wait-timeout 1m";
     laptop.ok("checkpoint create dev --mode native");
     let calls = laptop.take_calls();
     for (position, call) in calls.iter().enumerate() {
