@@ -96,8 +96,12 @@ pub(super) fn postgres(config: &postgres::Config) -> Result<Box<dyn Engine>, Fau
     } else {
         config.connect(postgres::NoTls)
     }?;
-    // A replica that freezes must not keep the others from writing. Each query has an index, also while the tables are small.
-    client.batch_execute("SET idle_in_transaction_session_timeout = '10s'; SET lock_timeout = '30s'; SET enable_seqscan = off; SET jit = off")?;
+    // A replica that freezes must not keep the others from writing.
+    client.batch_execute("SET idle_in_transaction_session_timeout = '10s'; SET lock_timeout = '30s'")?;
+    // Each query has an index in its order, whatever the statistics say of the table.
+    client.batch_execute(
+        "SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_sort = off; SET jit = off",
+    )?;
     Ok(Box::new(Postgres { client, prepared: HashMap::new() }))
 }
 
