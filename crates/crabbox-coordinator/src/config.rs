@@ -31,6 +31,8 @@ pub struct Config {
     pub caps: Caps,
     /// By `provider:type`.
     pub rates: BTreeMap<String, Micros>,
+    /// How long a create that gave no answer may take to show.
+    pub settling: Duration,
     pub outage_grace: Duration,
     pub shutdown_timeout: Duration,
     pub run_retention: Duration,
@@ -244,6 +246,7 @@ impl Config {
             proxy,
             caps: caps()?,
             rates: rates()?,
+            settling: seconds("CRABBOX_CREATE_SETTLING_SECONDS", "600", 1)?,
             outage_grace: seconds("CRABBOX_OUTAGE_GRACE_SECONDS", "180", 1)?,
             shutdown_timeout: Duration::from_millis(parsed("CRABBOX_SHUTDOWN_TIMEOUT_MS", "120000")?),
             run_retention: retention("CRABBOX_RUN_RETENTION_DAYS", "30")?,

@@ -19,6 +19,8 @@ const LEVELS: [&str; 3] = ["fleet", "owner", "org"];
 const PRICE_LIFE: Duration = Duration::from_secs(3600);
 /// How long a provider that could not tell a price is not asked again.
 const GUESS_LIFE: Duration = Duration::from_secs(60);
+/// A lease that is ended within this many seconds of its TTL begins no new period, since its machine came later too.
+const PUNCTUAL: u64 = 2;
 const MOST_PRICES: usize = 10_000;
 pub const ACTIVE: &str = "active";
 pub const UNDELETED: &str = "undeleted";
@@ -138,7 +140,10 @@ impl Stored {
         let seconds = match self.paid_until {
             None => self.lease.ttl_seconds,
             Some(_) if self.lease.cloud_id.is_empty() => 0,
-            Some(end) => end.since(self.lease.created_at).as_secs().max(1),
+            Some(end) => match end.since(self.lease.created_at).as_secs().max(1) {
+                ran if ran <= self.lease.ttl_seconds + PUNCTUAL => ran.min(self.lease.ttl_seconds),
+                ran => ran,
+            },
         };
         seconds.next_multiple_of(self.billing_period.max(1) as u64) as i64
     }

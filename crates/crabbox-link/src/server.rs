@@ -86,7 +86,7 @@ pub fn serve() -> io::Result<()> {
     }
 }
 
-/// Returns whether one has come. Meanwhile, the keeper keeps up with Git, and looks the checkout over at the first calm.
+/// Returns whether one has come. Meanwhile, the keeper keeps up with Git, and looks the checkout over once.
 fn await_client(
     listener: &UnixListener,
     mut keeper: Option<&mut Keeper>,
@@ -101,18 +101,22 @@ fn await_client(
             let count = poll(&mut ready, Some(&time.try_into().map_err(io::Error::other)?))?;
             io::Result::Ok((count > 0, !ready[0].revents().is_empty()))
         };
-        let is_called = || listen(Duration::ZERO).map_or(true, |(is_called, _)| is_called);
         let left = patience.max(SETTLING).saturating_sub(start.elapsed());
-        match (listen(if is_settled { left } else { SETTLING.min(left) })?, &mut keeper) {
+        match (listen(if is_settled { left } else { SETTLING.saturating_sub(start.elapsed()) })?, &mut keeper)
+        {
             ((_, true), _) => return Ok(true),
-            (_, Some(keeper)) if start.elapsed() < patience => match is_called() {
-                true => keeper.anticipate(),
-                false => {
-                    keeper.audit(is_called);
-                    is_settled = !is_called();
+            ((has_rung, _), Some(keeper)) if start.elapsed() < patience => {
+                has_rung.then(|| keeper.anticipate());
+                // A Git that never rests must not put the audit off for ever.
+                let yields = start.elapsed() < 3 * SETTLING;
+                let should_stop =
+                    || listen(Duration::ZERO).map_or(true, |(any, client)| client || (any && yields));
+                if !is_settled && start.elapsed() >= SETTLING {
+                    keeper.audit(should_stop);
+                    is_settled = !should_stop();
                     release_memory();
                 }
-            },
+            }
             _ => return Ok(false),
         }
     }

@@ -286,5 +286,6 @@ fn sync_error(cause: io::Error) -> Error {
         io::ErrorKind::PermissionDenied => "give the runner's user its files back: another user owns them",
         _ => "run again; if that fails too, --full-resync rebuilds the workspace from nothing",
     };
-    ErrorKind::Sync.error(format!("the sync failed on the runner: {cause}")).hint(hint)
+    let kind = if cause.kind() == io::ErrorKind::Interrupted { ErrorKind::LinkLost } else { ErrorKind::Sync };
+    kind.error(format!("the sync failed on the runner: {cause}")).hint(hint)
 }

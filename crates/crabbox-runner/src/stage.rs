@@ -36,6 +36,8 @@ pub(crate) struct Stage {
     incoming: Option<Incoming>,
     /// How the tree will change.
     pub edits: BTreeMap<BString, Option<Entry>>,
+    /// Whether any of it has come from a file in the workspace.
+    pub has_copied: bool,
     /// Stems and files.
     pub packs: Vec<(BString, Vec<BString>)>,
     pub indexes: Vec<IndexRecipe>,
@@ -62,6 +64,7 @@ impl Stage {
             announced: 0,
             incoming: None,
             edits: BTreeMap::new(),
+            has_copied: false,
             packs: Vec::new(),
             indexes: Vec::new(),
         })
@@ -72,7 +75,11 @@ impl Stage {
             (Change::Data(bytes), Some(incoming)) => return self.receive(incoming, bytes),
             (Change::Copy { from, offset, length }, Some(incoming)) => {
                 self.incoming = Some(incoming);
-                return self.copy(workspace, from, offset, length).map_err(|error| at(from, error));
+                self.has_copied = true;
+                let copied = self.copy(workspace, from, offset, length);
+                return copied.map_err(|error| {
+                    if error.kind() == io::ErrorKind::NotFound { overtaken() } else { at(from, error) }
+                });
             }
             (Change::Again(from), Some(incoming)) => {
                 let (mut stage, length) =
@@ -267,6 +274,11 @@ fn merge(from: BorrowedFd, to: BorrowedFd) -> io::Result<()> {
         step().map_err(|error| at(name, error))?;
     }
     Ok(())
+}
+
+/// A sync that starts over will find the change.
+pub(crate) fn overtaken() -> io::Error {
+    io::Error::new(io::ErrorKind::Interrupted, "a file has changed there meanwhile")
 }
 
 pub(crate) fn at(path: &[u8], error: io::Error) -> io::Error {

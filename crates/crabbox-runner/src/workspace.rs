@@ -17,7 +17,7 @@ use crate::folder::{Access, Cursor, open_folder, remove_all, unless_missing};
 use crate::frame::garbled;
 use crate::git::GitFiles;
 use crate::ledger::{Condition, Ledger};
-use crate::stage::{Stage, at};
+use crate::stage::{Stage, at, overtaken};
 use crate::stamp::{Time, boot};
 use crate::survey::Surveyor;
 use crate::tree::{Entry, Kind, Tree, TreeId, ancestors};
@@ -181,7 +181,11 @@ impl Workspace {
     pub fn commit(&mut self, target: TreeId) -> io::Result<()> {
         let mut stage = self.take_stage()?;
         if self.tree().id_after(&stage.edits) != target {
-            return Err(garbled("the changes do not add up to the checkout"));
+            return Err(if stage.has_copied {
+                overtaken()
+            } else {
+                garbled("the changes do not add up to the checkout")
+            });
         }
         if std::mem::take(&mut self.discard) {
             fs::rename(&self.root, self.state.join("trash"))?;

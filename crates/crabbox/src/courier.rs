@@ -10,7 +10,7 @@ use crabbox_api::run::{Begin, Event, Finish, OneEvent, OneRun, Samples};
 use crabbox_api::{Client, Failure, Time};
 use crabbox_core::{ErrorKind, Result};
 use crabbox_evidence::log::Log;
-use crabbox_evidence::{Filter, History, Record, State};
+use crabbox_evidence::{History, Record, State};
 use crabbox_leases::{Errand, Leases};
 use serde_json::json;
 
@@ -41,7 +41,6 @@ pub fn serve(lease_id: &str) -> Result<()> {
     let folders = config::folders()?;
     let (leases, history) = (Leases::new(&folders), History::of(&folders.state));
     let (mut told, mut busy_at, mut pause, mut known) = (HashMap::new(), Instant::now(), NAP, None::<Client>);
-    let mut sampled = None;
     while let Some(errands) =
         leases.errands(lease_id, busy_at.elapsed() > LINGER || leases.get(lease_id)?.is_none())?
     {
@@ -54,11 +53,13 @@ pub fn serve(lease_id: &str) -> Result<()> {
             let outcome = match &client {
                 None => Err(ErrorKind::Unreachable.error("its coordinator is no longer set").into()),
                 Some(client) if errand.is_for_claim() => {
-                    let sample = last_sample(&history, lease_id)
-                        .filter(|it| sampled.replace(it.clone()).as_ref() != Some(it));
-                    leases.tell_of(lease_id, &errand, client, sample).map(|()| Progress::Done)
+                    leases.tell_of(lease_id, &errand, client, None).map(|()| Progress::Done)
                 }
-                Some(client) => tell_of_run(&mut errand, &history, client, &mut told),
+                Some(client) => tell_of_run(&mut errand, &history, client, &mut told).inspect(|progress| {
+                    let is_due = matches!(progress, Progress::Done) && !errand.is_registered;
+                    let sample = is_due.then(|| last_sample(&history, &errand.subject)).flatten();
+                    _ = sample.map(|sample| leases.tell_of(lease_id, &errand, client, Some(sample)));
+                }),
             };
             let may_pass = outcome.as_ref().is_err_and(|it| {
                 let is_a_proxys = it.status != 0 && it.code.is_empty();
@@ -87,9 +88,8 @@ pub fn serve(lease_id: &str) -> Result<()> {
     Ok(())
 }
 
-fn last_sample(history: &History, lease_id: &str) -> Option<Telemetry> {
-    let latest = history.search(&Filter { lease: Some(lease_id), ..Filter::default() }, 2).ok()?;
-    serde_json::from_value(latest.into_iter().find_map(|mut record| record.samples.pop())?).ok()
+fn last_sample(history: &History, run_id: &str) -> Option<Telemetry> {
+    serde_json::from_value(history.find(run_id).ok()?.samples.pop()?).ok()
 }
 
 /// `told` has how many events the coordinator has of each run, and what they were made from.

@@ -19,8 +19,6 @@ use crate::db::Sql;
 use crate::http::{Call, Reply};
 use crate::refusal::{Outcome, Refusal, check_text, given, or};
 
-/// How long a create that gave no answer may take to show.
-const SETTLING: Duration = Duration::from_secs(10 * 60);
 const CANCELED: &str = "canceled create";
 const CANCEL_LIFE: Duration = Duration::from_secs(7 * 86_400);
 /// Each holds a thread while its provider answers.
@@ -248,7 +246,7 @@ fn create(call: &Call, request: Create, is_fixed: bool) -> Outcome<Reply> {
     let host_key = cloud.provider.takes_host_key().then(HostKey::generate).transpose()?.unwrap_or_default();
     stored.set_price(cloud.hourly(app, &stored, &types[0]));
     (stored.lease.ssh_host_key, stored.worker) = (given(&host_key.public), Some(app.replica.clone()));
-    stored.machine = Whereabouts::Asked(Time::now() + SETTLING);
+    stored.machine = Whereabouts::Asked(Time::now() + app.config.settling);
     stored.account = cloud.provider.account()?.unwrap_or_default();
     let (lease_id, mut at_work) = (&request.lease_id, None);
     let known = app.db.write(|sql| {
@@ -323,7 +321,7 @@ fn fall_back(
         }
         let before = stored.clone();
         (stored.lease.server_type, stored.lease.provisioning_attempts) = (server_type.into(), Some(attempts));
-        stored.machine = Whereabouts::Asked(Time::now() + SETTLING);
+        stored.machine = Whereabouts::Asked(Time::now() + app.config.settling);
         stored.set_price(hourly);
         app.config.caps.admit(sql, Some(&before), stored)
     })

@@ -27,7 +27,7 @@ pub struct Stored {
     pub hourly: i64,
     /// It is paid for in whole periods of this many seconds.
     pub billing_period: i64,
-    /// From when it costs nothing. A delete is taken to work, until it has failed.
+    /// From when it costs nothing. A delete is taken to work until it has failed, and a create until it is known to have.
     pub paid_until: Option<Time>,
     pub machine: Whereabouts,
     /// The account that was asked for it. Absence from another proves nothing.
@@ -116,7 +116,11 @@ impl Stored {
 
     /// Has its machine deleted, if there may be one.
     pub fn doom(&mut self, now: Time) {
-        self.paid_until = self.paid_until.or(Some(now).filter(|_| self.lease.cleanup_error.is_none()));
+        let is_in_doubt = match self.machine {
+            Whereabouts::Asked(until) => until > now,
+            _ => self.lease.cleanup_error.is_some(),
+        };
+        self.paid_until = self.paid_until.or(Some(now).filter(|_| !is_in_doubt));
         if self.machine != Whereabouts::Nowhere {
             self.lease.cleanup_started_at.get_or_insert(now);
             (self.lease.release_deletes_server, self.lease.cleanup_retry_at) = (Some(true), None);

@@ -66,7 +66,7 @@ fn a_release_returns_the_hours_not_begun_and_a_dearer_fallback_must_fit_too() {
 }
 
 #[test]
-fn a_machine_that_outlives_its_lease_counts_against_the_cap() {
+fn a_machine_that_may_outlive_its_lease_counts_against_the_cap() {
     let team = Team::on(Database::sqlite(), &[("MAX_ACTIVE_LEASES", "1")]);
     let create = || team.api.ask("ann", "POST /v1/leases", &order(2, json!({}))).0;
     let metrics = || Coordinator::ask_at(&team.api.url, "GET /metrics", &Coordinator::headers("admin"), NONE);
@@ -87,6 +87,13 @@ fn a_machine_that_outlives_its_lease_counts_against_the_cap() {
     team.hetzner.heal();
     wait_until("there is room", || create() == 201);
     assert_eq!(team.hetzner.servers().len(), 1);
+
+    team.api.ask("admin", "POST /v1/admin/leases/cbx_000000000002/delete", NONE);
+    team.hetzner.plan("POST /servers", 1, Refuse(503, "unavailable"));
+    assert_eq!(
+        [3, 4].map(|number| team.api.ask("ann", "POST /v1/leases", &order(number, json!({}))).0),
+        [500, 429]
+    );
 }
 
 #[test]

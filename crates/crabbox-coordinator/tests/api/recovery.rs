@@ -20,7 +20,11 @@ const CAP: usize = 8;
 #[test]
 fn kills_under_load_leak_no_machine_pass_no_cap_and_lose_no_write() {
     let (kills, cap) = (std::env::var("KILLS").map_or(10, |it| it.parse().unwrap()), CAP.to_string());
-    let variables = &[("MAX_ACTIVE_LEASES", &*cap), ("ORPHAN_SWEEP_INTERVAL_SECONDS", "0")];
+    let variables = &[
+        ("MAX_ACTIVE_LEASES", &*cap),
+        ("ORPHAN_SWEEP_INTERVAL_SECONDS", "0"),
+        ("CREATE_SETTLING_SECONDS", "5"),
+    ];
     for mut team in Team::both(variables) {
         let (mut replicas, mut random) = (team.replicas(variables), fastrand::Rng::with_seed(6));
         let mut all = Vec::from_iter(replicas.iter_mut().chain([&mut team.api]));

@@ -11,7 +11,7 @@ checkpoint() {
   helper=
   for digest; do
     digest=${XDG_CACHE_HOME:-$HOME/.cache}/crabbox/runner/$digest
-    [ ! -x "$digest" ] || helper=$digest
+    [ ! -x "$digest" ] || [ ! -s "$digest" ] || helper=$digest
   done
   echo "${mark}0"
   part mkdir -p "$state"

@@ -287,6 +287,20 @@ fn an_edit_to_a_small_file_sends_about_the_edit_unless_a_command_changed_the_fil
 }
 
 #[test]
+fn an_edit_arrives_although_the_runners_copy_has_changed_with_no_event() {
+    let world = world(Runner::Local);
+    world.write("file", noise(50_000));
+    world.sh("mkdir many; cd many; seq 2100 | xargs touch");
+    warm_up(&world);
+    let (copy, other_name) = (world.remote("echo $PWD/file"), world.root.join("other name"));
+    std::thread::sleep(Duration::from_millis(500));
+    fs::hard_link(copy.trim(), &other_name).and_then(|()| fs::write(other_name, [0; 50_000])).unwrap();
+    world.sh("echo more >>file");
+    assert_eq!(world.remote("cksum file; echo once >>../starts"), world.sh("cksum file"));
+    assert_eq!(world.remote("cat ../starts"), "once\n");
+}
+
+#[test]
 fn the_digest_names_the_files_and_nothing_else() {
     let digest =
         |world: &World| world.run(&["--timing-json", "--", "true"]).success().timing()["treeDigest"].clone();
