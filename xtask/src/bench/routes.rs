@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::time::Duration;
 
 use serde_json::{Value, json};
 
@@ -13,6 +14,8 @@ use super::table::Table;
 const SIZES: [(u64, u64); 2] = [(100, 50), (100_000, 10_000)];
 /// Each stores three more leases.
 const LAPS: usize = 60;
+/// Until the threads that the filling has started are gone, and PostgreSQL has vacuumed, as it does each minute.
+const REST: Duration = Duration::from_secs(70);
 /// Short enough that both databases fill each list.
 const READS: [&str; 13] = [
     "GET /v1/leases?limit=5",
@@ -89,6 +92,7 @@ pub fn growth(program: &Path) -> Table {
         let services = SIZES.map(|_| Service::start(program, database()));
         services.iter().zip(SIZES).for_each(|(service, size)| fill(service, size));
         rustix::fs::sync();
+        std::thread::sleep(REST);
         let (clients, mut races) = (services.each_ref().map(Service::client), BTreeMap::new());
         (0..LAPS).for_each(|_| lap(&services, &clients, &mut races));
         let mut routes = Vec::from_iter(races.into_iter().map(|(request, race)| (race.medians(), request)));

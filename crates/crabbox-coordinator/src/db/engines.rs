@@ -98,7 +98,8 @@ pub(super) fn postgres(config: &postgres::Config) -> Result<Box<dyn Engine>, Fau
     }?;
     // A replica that freezes must not keep the others from writing.
     client.batch_execute("SET idle_in_transaction_session_timeout = '10s'; SET lock_timeout = '30s'")?;
-    // Each query has an index in its order, whatever the statistics say of the table.
+    // Each query has an index in its order, whatever the statistics say, and so needs planning only once.
+    client.batch_execute("SET plan_cache_mode = force_generic_plan")?;
     client.batch_execute(
         "SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_sort = off; SET jit = off",
     )?;

@@ -102,20 +102,24 @@ impl<'a> Sql<'a> {
         wanted: &[(&str, &str)],
         limit: i64,
     ) -> Outcome<Vec<T>> {
-        let wanted = wanted.iter().filter(|(_, value)| !value.is_empty());
-        let condition = |((column, _), at): (&(&str, _), _)| match at == 1 || column.ends_with("state") {
-            true => format!(" AND {column} = ${at}"),
-            false => format!(" AND {column} || '' = ${at}"),
-        };
-        let conditions: String = wanted.clone().zip(1..).map(condition).collect();
-        let parameters = Vec::from_iter(wanted.map(|(_, value)| value.into()).chain([limit.into()]));
-        self.docs(
-            &format!(
-                "SELECT doc FROM {selection} WHERE TRUE{conditions} ORDER BY {age} DESC LIMIT ${}",
-                parameters.len()
-            ),
-            &parameters,
-        )
+        let wanted = Vec::from_iter(wanted.iter().filter(|(_, value)| !value.is_empty()));
+        let last_key = wanted.iter().position(|(column, _)| column.ends_with("state")).unwrap_or(0);
+        let (mut conditions, mut order) = (String::new(), String::new());
+        for (position, (column, _)) in wanted.iter().enumerate() {
+            let at = position + 1;
+            conditions += &match position {
+                // As a range that leads the order, it leaves a planner no other index.
+                _ if position == last_key => {
+                    order = format!("{column} DESC, ");
+                    format!(" AND {column} BETWEEN ${at} AND ${at}")
+                }
+                0 => format!(" AND {column} = ${at}"),
+                _ => format!(" AND {column} || '' = ${at}"),
+            };
+        }
+        let parameters = Vec::from_iter(wanted.iter().map(|(_, value)| value.into()).chain([limit.into()]));
+        let tail = format!("ORDER BY {order}{age} DESC LIMIT ${}", parameters.len());
+        self.docs(&format!("SELECT doc FROM {selection} WHERE TRUE{conditions} {tail}"), &parameters)
     }
 
     /// Empty if it is not set.
