@@ -108,7 +108,8 @@ impl View {
         if let Some(endpoint) = endpoint {
             view.ssh_fallback_ports = endpoint.fallback_ports.iter().map(u16::to_string).collect();
             if let (Address::Ssh(target), None) = (endpoint.address, transport) {
-                (view.ssh_host, view.host, view.has_host) = (target.host.clone(), target.host, true);
+                (view.ssh_host, view.host) = (target.host.clone(), target.host);
+                (view.has_host, view.network) = (true, "public");
                 (view.ssh_user, view.ssh_port) =
                     (target.user.unwrap_or_default(), target.port.unwrap_or(22).to_string());
             }
