@@ -176,7 +176,8 @@ pub fn account(sql: &mut Sql, before: Option<&Stored>, after: &Stored) -> Outcom
         before.map(|it| (it, -1)).into_iter().chain([(after, 1)]).filter(|(it, _)| it.is_managed())
     {
         let (lease, tally) = (&stored.lease, stored.tally());
-        for (names, amount) in counter_names(lease).into_iter().zip([tally[2], tally[6]]) {
+        let [_, _, running, .., committed] = tally;
+        for (names, amount) in counter_names(lease).into_iter().zip([running, committed]) {
             names.into_iter().for_each(|name| *counters.entry(name).or_default() += sign * amount);
         }
         *counters.entry(UNDELETED.into()).or_default() += sign * i64::from(lease.cleanup_error.is_some());

@@ -25,9 +25,9 @@ fn pipes() -> io::Result<[File; 2]> {
     Ok(pipes.map(File::from))
 }
 
-fn piece(input: impl Read, most: usize) -> io::Result<Vec<u8>> {
-    let mut piece = Vec::with_capacity(most);
-    input.take(most as u64).read_to_end(&mut piece).map(|_| piece)
+fn piece(input: impl Read) -> io::Result<Vec<u8>> {
+    let mut piece = Vec::with_capacity(PIECE);
+    input.take(PIECE as u64).read_to_end(&mut piece).map(|_| piece)
 }
 
 /// What another thread has read.
@@ -47,7 +47,7 @@ pub(crate) fn inflate(length: u64) -> io::Result<()> {
     let ([input, mut output], (queue, pieces)) = (pipes()?, mpsc::sync_channel(READ_AHEAD));
     let mut input = input.take(length);
     thread::spawn(move || {
-        let pieces = std::iter::repeat_with(|| piece(&mut input, PIECE));
+        let pieces = std::iter::repeat_with(|| piece(&mut input));
         pieces.take_while(|it| !it.as_ref().is_ok_and(Vec::is_empty)).try_for_each(|it| queue.send(it))
     });
     let input = BufReader::with_capacity(PIECE / 16, Pieces(pieces, Cursor::default()));
@@ -70,7 +70,7 @@ pub(crate) fn deflate() -> io::Result<()> {
         })
     });
     loop {
-        let piece = piece(&input, PIECE)?;
+        let piece = piece(&input)?;
         let is_last = piece.len() < PIECE;
         let member = thread::spawn(move || {
             let mut member = Vec::with_capacity(PIECE / 2);

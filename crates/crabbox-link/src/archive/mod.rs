@@ -41,8 +41,9 @@ struct Script {
     connection: Connection,
     reader: BufReader<UnixStream>,
     mark: String,
-    /// The folder, the workspace and the home, with no links in them, and then the helper if it is there.
-    paths: [PathBuf; 4],
+    /// The folder, the workspace and the home, with no links in them.
+    paths: [PathBuf; 3],
+    has_helper: bool,
 }
 
 impl Script {
@@ -93,7 +94,7 @@ impl Script {
 
     /// Refuses a folder that holds the home, one of the `precious` paths, or our own records and forwarded variables.
     fn guard(&self, precious: &[&Path]) -> Result<()> {
-        let [path, workspace, home, _] = &self.paths;
+        let [path, workspace, home] = &self.paths;
         let lease = workspace.parent().unwrap_or(workspace);
         let is_ours = [lease, workspace].iter().any(|folder| path.starts_with(folder.join(".crabbox")));
         let is_near =
@@ -118,7 +119,7 @@ impl Site<'_> {
     /// As `begin`, with the helper installed if it can be.
     fn begin_with_helper(&self, action: &str, argument: &str) -> Result<Script> {
         let script = self.begin(action, argument)?;
-        if self.place.helpers.is_none() || !script.paths[3].as_os_str().is_empty() {
+        if self.place.helpers.is_none() || script.has_helper {
             return Ok(script);
         }
         let launch = Launch::begin(self.place, frame::encode(&Request::Ping))?;
@@ -147,13 +148,14 @@ impl Site<'_> {
         _ = connection.input.set_write_timeout(Some(SILENCE));
         let output = connection.output.try_clone().context(ErrorKind::Other, || "share the connection")?;
         let reader = BufReader::with_capacity(BUFFER, output);
-        let mut script = Script { connection, reader, mark, paths: Default::default() };
+        let mut script = Script { connection, reader, mark, paths: Default::default(), has_helper: false };
         (self.notify)(Notice::Step("waiting for the workspace".into()));
         // What the login prints, the state folder and the lock.
         (0..3).try_for_each(|_| script.output(0).map(drop))?;
         let paths = script.output(1 << 16)?;
-        let mut paths = paths.split(|&byte| byte == 0).map(|path| OsStr::from_bytes(path).into());
-        Ok(Script { paths: std::array::from_fn(|_| paths.next().unwrap_or_default()), ..script })
+        let mut fields = paths.split(|&byte| byte == 0);
+        let paths = std::array::from_fn(|_| OsStr::from_bytes(fields.next().unwrap_or_default()).into());
+        Ok(Script { paths, has_helper: fields.next().is_some_and(|helper| !helper.is_empty()), ..script })
     }
 
     pub fn path(&self) -> Result<String> {

@@ -23,11 +23,15 @@ use crate::ui::Ui;
 const COLLECTING: Duration = Duration::from_secs(15 * 60);
 
 pub fn attach(run: &RunId, timing_json: bool, ui: &Ui) -> Result<u8> {
-    if let (_, Some(client)) = Source::here(&config::folders()?).find(run.get())? {
-        let refusal = ErrorKind::Usage.error("--timing-json needs a run from this machine");
-        return if timing_json { Err(refusal) } else { onlooker::follow(client, run.get(), ui) };
-    }
-    let (record, mut report) = find(run)?;
+    let (record, mut report) = match find(run) {
+        Err(unknown) if unknown.kind == ErrorKind::NotFound => {
+            let source = Source::here(&config::folders()?);
+            let client = source.find(run.get())?.1.ok_or(unknown)?;
+            let refusal = ErrorKind::Usage.error("--timing-json needs a run from this machine");
+            return if timing_json { Err(refusal) } else { onlooker::follow(client, run.get(), ui) };
+        }
+        found => found?,
+    };
     let is_gone = id::is_canonical_lease_id(&record.lease_id)
         && Leases::new(&config::folders()?).get(&record.lease_id)?.is_none();
     if is_gone && record.exit_code.is_none() {
